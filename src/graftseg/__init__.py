@@ -1,0 +1,1 @@
+"""One medical image segmentation model that keeps growing."""
