@@ -1,0 +1,104 @@
+"""Every metric for one structure in one case, with the rules for empty masks."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from graftseg.errors import DataError, GraftsegError
+from graftseg.metrics.overlap import Mask, dice
+from graftseg.metrics.surface import asd, hd95, surface_dice, surface_distances
+
+DEFAULT_TOLERANCE_MM = 2.0
+
+Unit = Literal["mm", "px"]
+
+
+@dataclass(frozen=True)
+class Score:
+    """One structure in one case. Both Dice scores are in percent, and `hd95` and `asd` in `unit`.
+
+    None means undefined: all four metrics where the reference is empty, and the two distances where only
+    the prediction is.
+    """
+
+    case: str
+    structure: str
+    dice: float | None
+    hd95: float | None
+    asd: float | None
+    surface_dice: float | None
+    predicted_voxels: int
+    reference_voxels: int
+    unit: Unit
+
+    @property
+    def missed(self) -> bool:
+        """The structure is there, and none of it was predicted anywhere."""
+        return self.reference_voxels > 0 and self.predicted_voxels == 0
+
+    @property
+    def false_positive(self) -> bool:
+        """The structure is not there, and was predicted."""
+        return self.reference_voxels == 0 and self.predicted_voxels > 0
+
+
+def score(
+    case: str,
+    structure: str,
+    predicted: Mask,
+    reference: Mask,
+    spacing_mm: tuple[float, float, float] | None,
+    tolerance_mm: float = DEFAULT_TOLERANCE_MM,
+) -> Score:
+    """Compare two boolean (Z, Y, X) masks on one grid.
+
+    `spacing_mm` is (Z, Y, X) too. None means a picture: distances and the tolerance are then in pixels.
+    """
+    if not 0 <= tolerance_mm < math.inf:
+        raise GraftsegError(f"The surface Dice tolerance is {tolerance_mm}. Give a distance of 0 or more.")
+    if predicted.shape != reference.shape:
+        raise DataError(
+            f"{case}: the prediction has shape {predicted.shape} and the reference {reference.shape}. "
+            "Resample the prediction onto the reference's grid."
+        )
+    shape, spacing = _without_flat_axes(case, reference.shape, spacing_mm)
+    predicted = np.asarray(predicted, dtype=np.bool_).reshape(shape)
+    reference = np.asarray(reference, dtype=np.bool_).reshape(shape)
+
+    counted = Score(
+        case=case,
+        structure=structure,
+        dice=None,
+        hd95=None,
+        asd=None,
+        surface_dice=None,
+        predicted_voxels=int(np.count_nonzero(predicted)),
+        reference_voxels=int(np.count_nonzero(reference)),
+        unit="px" if spacing_mm is None else "mm",
+    )
+    if counted.reference_voxels == 0:
+        return counted
+    if counted.missed:
+        return replace(counted, dice=0.0, surface_dice=0.0)
+    distances = surface_distances(predicted, reference, spacing)
+    return replace(
+        counted,
+        dice=dice(predicted, reference),
+        hd95=hd95(distances),
+        asd=asd(distances),
+        surface_dice=surface_dice(distances, tolerance_mm),
+    )
+
+
+def _without_flat_axes(
+    case: str, shape: tuple[int, ...], spacing_mm: tuple[float, ...] | None
+) -> tuple[list[int], list[float]]:
+    """Shape and spacing less any axis of length 1, along which every voxel would count as surface."""
+    spacing = (1.0,) * len(shape) if spacing_mm is None else spacing_mm
+    axes = [(length, float(step)) for length, step in zip(shape, spacing, strict=True) if length != 1]
+    if not all(0 < step < math.inf for _, step in axes):
+        raise DataError(f"{case}: the spacing is {spacing} mm. Set positive voxel sizes in its header.")
+    axes = axes or [(1, 1.0)]
+    return [length for length, _ in axes], [step for _, step in axes]
