@@ -1,0 +1,55 @@
+"""Where a grid of voxels lies in the world. World coordinates are NIfTI's: RAS, in millimetres."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Affine = NDArray[np.float64]
+
+SAME_GRID_VOXELS = 0.05
+"""Grids whose corners are nearer than this are one grid: headers keep only float32."""
+
+MIN_AXIS_INDEPENDENCE = 1e-3
+"""The least volume spanned by a grid's unit axes; 1 when they are at right angles."""
+
+
+def is_usable(affine: Affine) -> bool:
+    """Whether a matrix is 4 x 4 and maps indices to three independent directions."""
+    if affine.shape != (4, 4) or not np.isfinite(affine).all():
+        return False
+    lengths = np.linalg.norm(affine[:3, :3], axis=0)
+    return bool(lengths.all() and abs(np.linalg.det(affine[:3, :3] / lengths)) > MIN_AXIS_INDEPENDENCE)
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """A grid's `shape` (Z, Y, X), and the 4 x 4 `affine` from index (z, y, x) to world millimetres."""
+
+    shape: tuple[int, int, int]
+    affine: Affine
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        """The distance between neighbouring voxels along Z, Y and X."""
+        z, y, x = np.linalg.norm(self.affine[:3, :3], axis=0).tolist()
+        return z, y, x
+
+    def index_map(self, other: "Geometry") -> Affine:
+        """The 4 x 4 matrix from this grid's indices to those of `other`."""
+        return np.linalg.inv(other.affine) @ self.affine
+
+    def matches(self, other: "Geometry") -> bool:
+        """Whether both have the same voxels in the same places."""
+        if self.shape != other.shape:
+            return False
+        corners = np.array(list(itertools.product(*((0, n - 1) for n in self.shape), (1,)))).T
+        return bool(np.abs(self.index_map(other) @ corners - corners).max() < SAME_GRID_VOXELS)
+
+    def __str__(self) -> str:
+        centre = self.affine @ [*((n - 1) / 2 for n in self.shape), 1]
+        size = " x ".join(map(str, self.shape[::-1]))
+        spacing = " x ".join(f"{step:.4g}" for step in self.spacing_mm[::-1])
+        place = ", ".join(f"{round(mm, 2) + 0.0:g}" for mm in centre[:3])
+        return f"{size} voxels of {spacing} mm centred at ({place})"

@@ -1,0 +1,20 @@
+"""The largest inputs that are read. Readers check a header against these before decoding."""
+
+import math
+from collections.abc import Sequence
+
+from graftseg.errors import DataError
+
+MAX_VOXELS = 2**31
+MAX_PICTURE_PIXELS = 80_000_000
+
+
+def check_size(source: object, shape: Sequence[int], limit: int) -> None:
+    """Refuse a shape that is empty or holds more than `limit` values."""
+    size = " x ".join(map(str, shape))
+    if min(shape) < 1:
+        raise DataError(f"{source}: its size is {size}, so it holds nothing.")
+    if math.prod(shape) > limit:
+        raise DataError(
+            f"{source}: its size, {size}, is over the limit of {limit:,} values. Crop or shrink it."
+        )

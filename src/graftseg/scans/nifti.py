@@ -1,0 +1,201 @@
+"""NIfTI-1 and NIfTI-2 volumes.
+
+nibabel parses the header only. Its loader repairs headers and scales in float64, whereas a label map must
+get back the very header that came in, and a scan should never take twice its size in memory.
+"""
+
+import gzip
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans.geometry import Affine, is_usable
+from graftseg.scans.limits import MAX_VOXELS, check_size
+from graftseg.scans.orientation import Orientation
+from graftseg.scans.raster import NativeGrid, Raster
+from graftseg.scans.scan import Scan
+
+if TYPE_CHECKING:
+    from nibabel.nifti1 import Nifti1Header
+
+GZIP_MAGIC = b"\x1f\x8b"
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by xyzt_units: metres and microns; all else is millimetres
+NO_EXTENSIONS = bytes(4)
+MAX_DATA_OFFSET = 2**28
+MAX_NIFTI1_AXIS = 2**15 - 1
+GRID_FIELDS = (
+    *("pixdim", "xyzt_units", "toffset", "dim_info", "qform_code", "sform_code"),
+    *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("srow_x", "srow_y", "srow_z"),
+)
+
+
+def read(path: Path) -> Raster:
+    """The volume, with its fourth or fifth axis, or its RGB components, as channels."""
+    with _opened(path) as stream:
+        header = _read_header(stream, path)
+        shape = _shape(header, path)
+        values = _scaled(_read_values(stream, header, shape, path), header)
+    spatial_shape = (*shape, 1, 1)[:3]
+    values = values.reshape((*spatial_shape, -1), order="F")
+    if values.dtype.names:
+        values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
+    native = _native_grid(header, shape if values.shape[3] == 1 else shape[:3])
+    return Raster(native.orientation.inward(values), native, may_be_time=_frames(shape) > 1)
+
+
+def count_frames(path: Path) -> int:
+    """The length of the fourth axis, from the header alone."""
+    with _opened(path) as stream:
+        return _frames(_shape(_read_header(stream, path), path))
+
+
+def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
+    """A label map under the grid fields of the scan's header. Free text, which can name a patient, is not kept."""
+    from nibabel.nifti1 import Nifti1Header
+    from nibabel.nifti2 import Nifti2Header
+
+    values, affine = like.to_native(labels), like.native.affine
+    if like.is_picture:
+        values, affine = np.atleast_3d(values).swapaxes(0, 1), affine[:, [1, 0, 2, 3]]
+    original = like.native.header
+    if isinstance(original, Nifti1Header):
+        header = type(original)()
+        for field in GRID_FIELDS:
+            header[field] = original[field]
+    else:
+        header = Nifti1Header() if max(values.shape) <= MAX_NIFTI1_AXIS else Nifti2Header()
+        header.set_qform(affine, code="aligned")
+        header.set_sform(affine, code="aligned")
+        header.set_xyzt_units("mm")
+    header["dim"] = (values.ndim, *values.shape, *(1,) * (7 - values.ndim))
+    header["vox_offset"] = header.single_vox_offset
+    header.set_data_dtype(values.dtype)
+    header.set_slope_inter(1, 0)
+    content: bytes = header.binaryblock + NO_EXTENSIONS + values.tobytes(order="F")
+    return gzip.compress(content, compresslevel=1, mtime=0) if path.suffix.lower() == ".gz" else content
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedIOBase]:
+    with path.open("rb") as file:
+        try:
+            # Browsers unpack downloads and people rename them, so the ending does not tell.
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{path}: the file is truncated or damaged ({error}). Copy it again.") from error
+
+
+def _read_header(stream: BufferedIOBase, path: Path) -> "Nifti1Header":
+    from nibabel.nifti1 import Nifti1Header
+    from nibabel.nifti2 import Nifti2Header
+
+    block = stream.read(Nifti1Header.sizeof_hdr)
+    kind = Nifti1Header
+    if block[4:7] == Nifti2Header.single_magic:
+        kind = Nifti2Header
+        block += stream.read(kind.sizeof_hdr - len(block))
+    if len(block) == kind.sizeof_hdr:
+        header = kind(block, check=False)
+        if header["magic"] == kind.single_magic:
+            return header
+    raise DataError(f"{path}: not a NIfTI file, or truncated within its header. Export or copy it again.")
+
+
+def _shape(header: "Nifti1Header", path: Path) -> tuple[int, ...]:
+    rank, *lengths = header["dim"].tolist()
+    if not 2 <= rank <= 7:
+        raise DataError(f"{path}: the header gives {rank} axes, where a scan has 2 to 7. Export it again.")
+    shape = tuple(lengths[:rank])
+    check_size(path, shape, MAX_VOXELS)
+    if sum(length > 1 for length in shape[3:]) > 1:
+        raise DataError(f"{path}: shape {shape} has both frames and channels. Save a file for each frame.")
+    return shape
+
+
+def _frames(shape: tuple[int, ...]) -> int:
+    return shape[3] if len(shape) > 3 else 1
+
+
+def _read_values(
+    stream: BufferedIOBase, header: "Nifti1Header", shape: tuple[int, ...], path: Path
+) -> NDArray[Any]:
+    try:
+        dtype = header.get_data_dtype()
+    except KeyError:
+        dtype = np.dtype("V")
+    if dtype.kind not in "iuf" and not dtype.names:
+        raise DataError(
+            f"{path}: NIfTI data type {header['datatype']} does not hold real numbers. "
+            "Save it as integers or floats (for complex data, the magnitude)."
+        )
+    offset = float(header["vox_offset"])
+    if not 0 <= offset <= MAX_DATA_OFFSET:
+        raise DataError(f"{path}: the header is damaged (voxels at byte {offset:g}). Export it again.")
+    stream.seek(max(int(offset), header.single_vox_offset))
+    expected = math.prod(shape) * dtype.itemsize
+    content = stream.read(expected)
+    if len(content) < expected:
+        raise DataError(f"{path}: truncated, with {len(content):,} of {expected:,} bytes. Copy it again.")
+    stream.read(1)  # gzip verifies its checksum only on reaching the end
+    values: NDArray[Any] = np.frombuffer(content, dtype)
+    return values
+
+
+def _scaled(values: NDArray[Any], header: "Nifti1Header") -> NDArray[Any]:
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    intercept = intercept if math.isfinite(intercept) else 0.0
+    if values.dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0):
+        return values
+    with np.errstate(over="ignore"):
+        scaled = np.multiply(values, slope, dtype=np.float32)
+        scaled += intercept
+    return scaled
+
+
+def _native_grid(header: "Nifti1Header", shape: tuple[int, ...]) -> NativeGrid:
+    """Placed by the sform, else the qform, else the voxel sizes alone with axes taken as RAS."""
+    steps = np.abs(header["pixdim"][1:4]).astype(np.float64)
+    steps[~np.isfinite(steps) | (steps == 0)] = 1
+    forms = [_sform(header, steps), _qform(header, steps)]
+    placed = [form for form in forms if form is not None and is_usable(form)]
+    to_mm = np.diag([MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3 + [1.0])
+    affine, *others = (to_mm @ form for form in placed or [np.diag([*steps, 1.0])])
+    return NativeGrid(
+        shape,
+        affine,
+        Orientation.nearest(affine),
+        header=header,
+        is_placed=bool(placed),
+        second_affine=others[0] if others else None,
+    )
+
+
+def _sform(header: "Nifti1Header", steps: NDArray[np.float64]) -> Affine | None:
+    if header["sform_code"] <= 0:
+        return None
+    affine: Affine = header.get_sform()
+    if not affine[:3, 2].any():  # writers of single slices may leave the third axis out
+        normal = np.cross(affine[:3, 0], affine[:3, 1])
+        affine[:3, 2] = normal * steps[2] / (np.linalg.norm(normal) or 1)
+    return affine
+
+
+def _qform(header: "Nifti1Header", steps: NDArray[np.float64]) -> Affine | None:
+    if header["qform_code"] <= 0:
+        return None
+    mended = header.copy()
+    mended["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *steps)
+    try:
+        affine: Affine = mended.get_qform()
+    except ValueError:  # its quaternion is no rotation
+        return None
+    return affine
