@@ -52,7 +52,7 @@ def _size_error(grid: NativeGrid, scan: Scan, path: Path) -> DataError:
 
 
 def _shares_indices(mask: NativeGrid, image: NativeGrid) -> bool:
-    """Whether the mask was drawn voxel for voxel, by a tool that kept no position or the image's other one."""
+    """Whether the mask was drawn voxel for voxel, by a tool that kept no position or the second one."""
     if mask.spatial_shape != image.spatial_shape:
         return False
     if not mask.is_placed or not image.is_placed:

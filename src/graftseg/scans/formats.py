@@ -41,6 +41,10 @@ def is_scan_name(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
+def is_picture_name(name: str) -> bool:
+    return READERS.get(_ending(Path(name))) is picture.read
+
+
 def stem(path: Path) -> str:
     """The file's name without its ending: `a.1.nii.gz` gives `a.1`."""
     return path.name[: len(path.name) - len(_ending(path))] or path.name

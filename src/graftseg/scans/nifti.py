@@ -59,7 +59,7 @@ def count_frames(path: Path) -> int:
 
 
 def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
-    """A label map under the grid fields of the scan's header. Free text, which can name a patient, is not kept."""
+    """A label map under the grid fields of the scan's header. Free text can name a patient, so it goes."""
     from nibabel.nifti1 import Nifti1Header
     from nibabel.nifti2 import Nifti2Header
 

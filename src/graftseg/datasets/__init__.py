@@ -1,0 +1,26 @@
+"""Labelled data as people keep it: layouts, pairing, structures, checks and splits."""
+
+from graftseg.datasets.cases import Case, Labels
+from graftseg.datasets.checks import Survey, check, survey
+from graftseg.datasets.dataset import Dataset, open_dataset
+from graftseg.datasets.inputs import Input, find_inputs
+from graftseg.datasets.predictions import read_prediction
+from graftseg.datasets.splits import Split, split
+from graftseg.datasets.structures import Structure, name_key
+
+__all__ = [
+    "Case",
+    "Dataset",
+    "Input",
+    "Labels",
+    "Split",
+    "Structure",
+    "Survey",
+    "check",
+    "find_inputs",
+    "name_key",
+    "open_dataset",
+    "read_prediction",
+    "split",
+    "survey",
+]

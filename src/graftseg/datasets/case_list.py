@@ -1,0 +1,131 @@
+"""Cases listed in a CSV file, as spreadsheets save it."""
+
+import csv
+import io
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from graftseg.datasets.cases import Case
+from graftseg.datasets.filenames import IMAGE_WORDS, MASK_WORDS, channel_of, file_key, without_word
+from graftseg.datasets.listing import list_scans
+from graftseg.datasets.structures import name_key
+from graftseg.errors import DataError
+from graftseg.scans import stem
+
+DELIMITERS = ",;\t"
+_FILE = "s?(?:path|file|filename|filepath)?"
+_IMAGE_COLUMN = re.compile(rf"(?:{'|'.join(IMAGE_WORDS)}|channel){_FILE}(?:\d+|:.+)?")
+_LABEL_COLUMN = re.compile(rf"(?:{'|'.join(MASK_WORDS)}){_FILE}(?::.+)?")
+_PATIENT_COLUMN = re.compile(r"(?:patient|subject)(?:id|name|no\.?|number)?")
+_NAME_COLUMN = re.compile(r"name|case(?:id|name)?")
+
+
+@dataclass
+class _Columns:
+    """Where each field stands. A label column has the name of its structure, or none for a label map."""
+
+    images: list[int] = field(default_factory=list)
+    labels: dict[int, str] = field(default_factory=dict)
+    patient: int | None = None
+    name: int | None = None
+
+    @classmethod
+    def of(cls, header: list[str]) -> "_Columns":
+        columns = cls()
+        for place, title in enumerate(header):
+            key = name_key(title)
+            if _IMAGE_COLUMN.fullmatch(key):
+                columns.images.append(place)
+            elif _LABEL_COLUMN.fullmatch(key):
+                columns.labels[place] = title.partition(":")[2].strip()
+            elif _PATIENT_COLUMN.fullmatch(key) and columns.patient is None:
+                columns.patient = place
+            elif _NAME_COLUMN.fullmatch(key):
+                columns.name = place
+        return columns
+
+
+def read_case_list(path: Path, problems: list[str]) -> list[Case]:
+    """The cases of the list. Rows that are at fault are added to `problems`."""
+    columns, rows = _table(path)
+    if len(columns.labels) > 1 and not all(columns.labels.values()):
+        raise DataError(f"{path}: it has several label columns. Keep one, or title each as in label:liver.")
+    cases = []
+    for line, cells in rows:
+        try:
+            cases.append(_case(cells, columns, path.parent))
+        except DataError as error:
+            problems.extend(f"{path}, line {line}: {problem}" for problem in error.problems)
+    if not rows:
+        problems.append(f"{path}: no case is listed under the header.")
+    return cases if columns.name is not None else _told_apart(cases)
+
+
+def listed_path(text: str, folder: Path) -> Path:
+    """A path as a list gives it: relative to the list's folder, perhaps with the slashes of Windows."""
+    return folder / text.replace("\\", "/")
+
+
+def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]]:
+    """The header is the first row that names both an image and a label column; it shows the delimiter."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        for delimiter in DELIMITERS:
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            for header in reader:
+                columns = _Columns.of(header)
+                if columns.images and columns.labels:
+                    rows = (
+                        (reader.line_num, row) for row in reader if "".join(row).strip() and row != header
+                    )
+                    return columns, [(line, dict(enumerate(map(str.strip, row)))) for line, row in rows]
+    except UnicodeError as error:
+        raise DataError(f'{path}: it is not UTF-8 text. Save it as "CSV UTF-8".') from error
+    except (OSError, csv.Error) as error:
+        raise DataError(f"{path}: cannot be read ({error}).") from error
+    raise DataError(f"{path}: no row names the columns. Begin the list with: image,label,patient")
+
+
+def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
+    masks = {place: name for place, name in columns.labels.items() if cells.get(place)}
+    empty = [] if all(cells.get(place) for place in columns.images) else ["image"]
+    empty += [] if masks else ["label"]
+    empty += [] if columns.patient is None or cells.get(columns.patient) else ["patient"]
+    if empty:
+        raise DataError(f"no {' or '.join(empty)} is given. Fill it in, or remove the row.")
+    images = tuple(listed_path(cells[place], folder) for place in columns.images)
+    labels = tuple(listed_path(cells[place], folder) for place in masks)
+    if missing := [path for path in images + labels if not os.path.exists(path)]:  # noqa: PTH110 (never raises)
+        raise DataError([f"{path} does not exist. Paths start from the list's folder." for path in missing])
+    names = tuple(name for name in masks.values() if name)
+    if not names and labels[0].is_dir():
+        labels = tuple(list_scans(labels[0]))
+        names = tuple(without_word(stem(path), MASK_WORDS) for path in labels)
+        if not labels:
+            raise DataError("its label folder holds no mask. Add them, or remove the row.")
+    name = cells.get(columns.name, "") if columns.name is not None else ""
+    patient = cells[columns.patient] if columns.patient is not None else ""
+    return Case(name or default_name(images, labels), images, labels, patient, names)
+
+
+def default_name(images: tuple[Path, ...], labels: tuple[Path, ...]) -> str:
+    """The first image's stem, less a channel number that its mask does not carry."""
+    name = stem(images[0])
+    numbered = channel_of(name)
+    return numbered[0] if numbered and numbered[1] == 0 and name not in stem(labels[0]) else name
+
+
+def _told_apart(cases: list[Case]) -> list[Case]:
+    """Where stems repeat, as with a folder per case, the folders in which the paths differ join the names."""
+    if max(Counter(file_key(case.name) for case in cases).values(), default=1) == 1:
+        return cases
+    shared = set.intersection(*(set(case.images[0].parent.parts) for case in cases))
+    return [
+        replace(
+            case, name="_".join([*(p for p in case.images[0].parent.parts if p not in shared), case.name])
+        )
+        for case in cases
+    ]

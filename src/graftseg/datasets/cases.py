@@ -1,0 +1,43 @@
+"""One labelled scan: its files, and its labels once read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+LabelMap = NDArray[np.unsignedinteger[Any]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`images` are the channels. `labels` is one label map or, with `label_names`, a mask per structure.
+
+    `frame` is set where the files are a time series, of which this case is one frame.
+    """
+
+    name: str
+    images: tuple[Path, ...]
+    labels: tuple[Path, ...]
+    patient: str = ""
+    label_names: tuple[str, ...] = ()
+    frame: int | None = None
+
+    @property
+    def series_name(self) -> str:
+        """The name that all the frames of these files share."""
+        return self.name if self.frame is None else self.name.rpartition("_")[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """`values` (Z, Y, X) on the scan's grid; 0 is background.
+
+    `ignored` (Z, Y, X) marks voxels whose label is unknown; their value is 0. `drawn` says for each of the
+    data set's structures whether this case was labelled for it.
+    """
+
+    values: LabelMap
+    ignored: NDArray[np.bool_] | None
+    drawn: tuple[bool, ...]

@@ -1,0 +1,149 @@
+"""One pass over a data set that finds every problem, and describes what is there."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graftseg.datasets.cases import Case, Labels
+from graftseg.datasets.dataset import Dataset, gather, no_labelled_voxel
+from graftseg.datasets.masks import distinct
+from graftseg.datasets.splits import SPLITS_FILE, split
+from graftseg.datasets.threads import read_each
+from graftseg.errors import DataError
+from graftseg.scans import Geometry, Scan
+
+Visit = Callable[[Case, Scan, Labels], object]
+RGB_CHANNELS = 3
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a data set holds. The figures cover the cases that could be read.
+
+    `dataset` is None where no layout was found. Ranges are (least, greatest), each in Z, Y, X; pictures have
+    no spacing. `cases_per_structure` follows `dataset.structures`.
+    """
+
+    dataset: Dataset | None
+    problems: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    case_count: int = 0
+    patient_count: int = 0
+    channels: int = 0
+    is_picture: bool = False
+    shape_range: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    spacing_range_mm: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    cases_per_structure: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What is remembered of a case once its pixels are gone."""
+
+    case: Case
+    geometry: Geometry
+    is_picture: bool
+    channels: int
+    present: tuple[bool, ...]
+
+    @property
+    def kind(self) -> str:
+        """Equal for cases that can be learned together."""
+        if self.is_picture and len(self.case.images) == 1:
+            return "a grey or colour picture"
+        plural = "s" if self.channels > 1 else ""
+        return f"a {'picture' if self.is_picture else 'volume'} of {self.channels} channel{plural}"
+
+
+def check(
+    path: Path, names: Mapping[int, str] | None = None, visit: Visit | None = None, threads: int = 2
+) -> Survey:
+    """Open and survey a data set. Bad data raises nothing: problems of layout and of files come in one list."""
+    problems: list[str] = []
+    dataset = gather(path, names or {}, threads, problems)
+    if dataset is None:
+        return Survey(None, tuple(problems))
+    found = survey(dataset, visit, threads)
+    notes = list(found.notes)
+    if not problems:  # otherwise cases are missing from the set, and the split would be blamed for it
+        try:
+            parts = split(dataset)
+        except DataError as error:
+            problems.extend(error.problems)
+        else:
+            if unused := len(dataset.cases) - len(parts.train) - len(parts.validation):
+                notes.append(f"Fold 0 of {SPLITS_FILE} leaves out {unused} of the cases: not used.")
+    return replace(found, problems=tuple(dict.fromkeys([*problems, *found.problems])), notes=tuple(notes))
+
+
+def survey(dataset: Dataset, visit: Visit | None = None, threads: int = 2) -> Survey:
+    """Load every case once. `visit` sees each good one, in order and on the calling thread."""
+
+    def load(case: Case) -> tuple[_Summary, Scan, Labels]:
+        scan, labels = dataset.load(case)
+        values = distinct(labels.values)
+        present = tuple(not structure.members.isdisjoint(values) for structure in dataset.structures)
+        return _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present), scan, labels
+
+    problems: list[str] = []
+    summaries: list[_Summary] = []
+    for loaded in read_each(load, dataset.cases, threads):
+        if isinstance(loaded, DataError):
+            problems.extend(loaded.problems)
+            continue
+        summary, scan, labels = loaded
+        if not _fits_declaration(summary, dataset.channel_names):
+            problems.append(
+                f"{summary.case.images[0]}: this is {summary.kind}, but dataset.json declares "
+                f"{len(dataset.channel_names)} ({', '.join(dataset.channel_names)}). Give it those channels."
+            )
+            continue
+        summaries.append(summary)
+        if visit and summary.kind == summaries[0].kind:
+            visit(summary.case, scan, labels)
+    return _described(dataset, summaries, problems) if summaries else Survey(dataset, tuple(problems))
+
+
+def _fits_declaration(summary: _Summary, channel_names: tuple[str, ...]) -> bool:
+    if summary.is_picture and len(summary.case.images) == 1:
+        return len(channel_names) in (0, 1, RGB_CHANNELS, RGB_CHANNELS + 1)
+    return len(channel_names) in (0, summary.channels, len(summary.case.images))
+
+
+def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[str]) -> Survey:
+    usual = Counter(summary.kind for summary in summaries).most_common(1)[0][0]
+    problems.extend(
+        f"{summary.case.images[0]}: this is {summary.kind}, but the usual case here is {usual}. "
+        "Make them alike, or learn them as two data sets."
+        for summary in summaries
+        if summary.kind != usual
+    )
+    alike = [summary for summary in summaries if summary.kind == usual]
+    counts = tuple(map(sum, zip(*(summary.present for summary in summaries), strict=True)))
+    if not any(counts) and len(summaries) == len(dataset.cases) and dataset.structures:
+        problems.append(no_labelled_voxel(dataset.root))
+    shapes = list(zip(*(summary.geometry.shape for summary in alike), strict=True))
+    spacings = list(zip(*(summary.geometry.spacing_mm for summary in alike), strict=True))
+    is_picture = alike[0].is_picture
+    return Survey(
+        dataset,
+        tuple(dict.fromkeys(problems)),
+        (*dataset.notes, *_notes(dataset, summaries, counts)),
+        case_count=len(summaries),
+        patient_count=len({summary.case.patient for summary in summaries}),
+        channels=max(summary.channels for summary in alike),
+        is_picture=is_picture,
+        shape_range=(tuple(map(min, shapes)), tuple(map(max, shapes))),
+        spacing_range_mm=None if is_picture else (tuple(map(min, spacings)), tuple(map(max, spacings))),
+        cases_per_structure=counts,
+    )
+
+
+def _notes(dataset: Dataset, summaries: Sequence[_Summary], counts: tuple[int, ...]) -> list[str]:
+    notes = [f"No case holds {s}." for s, count in zip(dataset.structures, counts, strict=True) if not count]
+    if empty := [summary.case.name for summary in summaries if not any(summary.present)]:
+        notes.append(f"Nothing is labelled in {len(empty)} of the cases, such as {empty[0]}.")
+    if len(dataset.structures) > 1:
+        notes += [f"Colour {s.colour} is label {s.value}." for s in dataset.structures if s.colour]
+    return notes

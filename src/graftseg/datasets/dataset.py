@@ -1,0 +1,128 @@
+"""A labelled data set: opened without decoding an image, and loaded one case at a time."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graftseg.datasets.cases import Case, Labels
+from graftseg.datasets.layers import Layers
+from graftseg.datasets.layouts import Layout, find_layout
+from graftseg.datasets.legend import Legend, discover_legend
+from graftseg.datasets.masks import WHITE, read_mask
+from graftseg.datasets.structures import MAX_STRUCTURES, Structure, name_key
+from graftseg.errors import DataError
+from graftseg.scans import Scan, read_scan
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """`channel_names` are those of dataset.json, if any. `notes` are harmless oddities of the layout."""
+
+    root: Path
+    layout: str
+    cases: tuple[Case, ...]
+    structures: tuple[Structure, ...]
+    channel_names: tuple[str, ...]
+    coding: Legend | Layers
+    notes: tuple[str, ...] = ()
+
+    def load(self, case: Case) -> tuple[Scan, Labels]:
+        """The case's scan, and its labels on the scan's grid. Safe to call from several threads."""
+        try:
+            scan = read_scan(case.images)
+        except DataError as error:
+            raise DataError([*error.problems, *_mask_problems(case)]) from error
+        if case.frame is not None:
+            frame = scan.frames()[case.frame]
+            scan = replace(frame, pixels=frame.pixels.copy())  # a view would keep the whole series alive
+        elif scan.may_be_time:
+            scan = replace(scan, may_be_time=False)  # one label map for all of them: they are channels
+        return scan, self.coding.read(case, scan)
+
+
+def open_dataset(path: Path, names: Mapping[int, str] | None = None, threads: int = 2) -> Dataset:
+    """The data set in a folder or a CSV file. `names` gives structures their names, by label value.
+
+    Raises one DataError with every problem that shows without decoding the images.
+    """
+    problems: list[str] = []
+    dataset = gather(path, names or {}, threads, problems)
+    if problems or dataset is None:
+        raise DataError(problems)
+    return dataset
+
+
+def gather(path: Path, names: Mapping[int, str], threads: int, problems: list[str]) -> Dataset | None:
+    """As much of the data set as is in order. What is not is added to `problems`."""
+    try:
+        layout = find_layout(Path(path), problems)
+        cases = _of_one_kind(layout.cases, problems)
+        coding = _coding(layout, cases, threads, problems)
+    except DataError as error:
+        problems.extend(error.problems)
+        return None
+    if not coding.structures and not problems:
+        problems.append(no_labelled_voxel(layout.root))
+    if len(coding.structures) > MAX_STRUCTURES:
+        problems.append(f"{path}: {len(coding.structures)} structures, over the limit of {MAX_STRUCTURES}.")
+    structures = _named(coding, names, layout.root, problems)
+    channel_names = layout.declaration.channel_names
+    return Dataset(layout.root, layout.name, cases, structures, channel_names, coding, layout.notes)
+
+
+def no_labelled_voxel(root: Path) -> str:
+    return f"{root}: no mask has a labelled voxel. Check that the masks were exported with their labels."
+
+
+def _mask_problems(case: Case) -> list[str]:
+    problems: list[str] = []
+    for path in case.labels:
+        try:
+            read_mask(path, case.frame)
+        except DataError as error:
+            problems.extend(error.problems)
+    return problems
+
+
+def _of_one_kind(cases: tuple[Case, ...], problems: list[str]) -> tuple[Case, ...]:
+    is_layered = 2 * sum(bool(case.label_names) for case in cases) > len(cases)
+    usual = "a mask per structure" if is_layered else "one label map"
+    problems.extend(
+        f"{case.labels[0]}: the other cases have {usual}. Label this one in the same way."
+        for case in cases
+        if bool(case.label_names) != is_layered
+    )
+    return tuple(case for case in cases if bool(case.label_names) == is_layered)
+
+
+def _coding(layout: Layout, cases: tuple[Case, ...], threads: int, problems: list[str]) -> Legend | Layers:
+    if cases and cases[0].label_names:
+        return Layers.of(cases)
+    if layout.declaration.structures:
+        return Legend.declared(layout.declaration.structures, layout.declaration.ignore)
+    return discover_legend(cases, threads, problems)
+
+
+def _named(
+    coding: Legend | Layers, names: Mapping[int, str], root: Path, problems: list[str]
+) -> tuple[Structure, ...]:
+    structures = {structure.value: structure for structure in coding.structures}
+    for given, name in names.items():
+        value = coding.table.get(given, given) if isinstance(coding, Legend) else given
+        if len(structures) == 1 and given in (1, WHITE) and min(structures) in (1, WHITE):
+            value = min(structures)
+        if not name_key(name):
+            problems.append(f"{root}: label {given} is given an empty name.")
+        elif value in structures:
+            structures[value] = replace(structures[value], name=name.strip())
+        elif given and structures:
+            held = ", ".join(map(str, structures))
+            problems.append(f"{root}: label {given} is named {name!r}, but the masks hold only {held}.")
+    counts = Counter(name_key(structure.name) for structure in structures.values() if structure.name)
+    for key in (key for key, count in counts.items() if count > 1):
+        same = " and ".join(
+            f"{s.name!r} ({s.value})" for s in structures.values() if name_key(s.name or "") == key
+        )
+        problems.append(f"{root}: {same} are one name. Give each structure its own.")
+    return tuple(structures.values())

@@ -1,0 +1,37 @@
+"""What the names of files and folders say: image or mask, which case, which channel."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+from graftseg.datasets.structures import name_key
+
+IMAGE_WORDS = ("image", "img", "imaging", "scan", "volume")
+MODALITY_WORDS = ("ct", "mr", "mri", "pet")
+MASK_WORDS = ("mask", "label", "seg", "segmentation", "gt", "groundtruth", "annotation")
+PREDICTION_WORDS = ("pred", "prediction")
+
+_CHANNEL = re.compile(r"(.+)_(00\d\d)")
+
+
+def file_key(name: str) -> str:
+    """Names compare without case, and whether accents are composed (Linux, Windows) or not (macOS)."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def is_word(name: str, words: Collection[str]) -> bool:
+    """Whether a name is just one of these words, also in the plural or with nnU-Net's `Tr` or `Ts`."""
+    return re.fullmatch(rf"({'|'.join(words)})s?(tr|ts)?", name_key(name)) is not None
+
+
+def without_word(stem: str, words: Collection[str]) -> str:
+    """A stem without a word that marks its role: `a_mask`, `mask-a` and `mask07` give `a`, `a` and `07`."""
+    word = f"(?:{'|'.join(words)})s?"
+    marker = rf"(?<=.)[\s._-]+{word}$|(?<=\d){word}$|^{word}(?:[\s._-]+(?=.)|(?=\d))"
+    return re.sub(marker, "", stem, flags=re.IGNORECASE)
+
+
+def channel_of(stem: str) -> tuple[str, int] | None:
+    """The case and channel that a stem such as `case_0001` would stand for in nnU-Net's naming."""
+    match = _CHANNEL.fullmatch(stem)
+    return (match[1], int(match[2])) if match else None

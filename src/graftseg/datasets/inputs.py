@@ -1,0 +1,94 @@
+"""The scans to segment, among the files and folders that a user gives."""
+
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graftseg.datasets.filenames import channel_of, file_key
+from graftseg.datasets.listing import list_scans
+from graftseg.errors import DataError
+from graftseg.scans import is_picture_name, stem
+
+MAX_CHANNEL_FILES = 8
+
+
+@dataclass(frozen=True)
+class Input:
+    """The files of one scan, a channel each, and a stem for its output that no other input has."""
+
+    paths: tuple[Path, ...]
+    name: str
+
+    def separately(self) -> list["Input"]:
+        """Each file as a scan of its own, for when a model knows no scan with this many channels."""
+        if len(self.paths) == 1:
+            return [self]
+        return [Input((path,), f"{self.name}_{number:04d}") for number, path in enumerate(self.paths)]
+
+
+def find_inputs(paths: Sequence[Path]) -> list[Input]:
+    """Every scan in these files and folders: in the order given, and sorted within a folder."""
+    files: dict[Path, Path] = {}
+    problems: list[str] = []
+    for path in map(Path, paths):
+        try:
+            if not os.path.exists(path):  # noqa: PTH110 (never raises)
+                raise DataError(f"{path}: no such file or folder.")
+            for file in list_scans(path) if path.is_dir() else [path]:
+                files.setdefault(file.parent.resolve() / file.name, file)
+        except DataError as error:
+            problems.extend(error.problems)
+    if not files and not problems:
+        where = ", ".join(map(str, paths)) or "No input was given"
+        problems.append(
+            f"{where}: no scan found. Give NIfTI, PNG, JPEG, TIFF or BMP files, or folders of them."
+        )
+    if problems:
+        raise DataError(problems)
+    return _uniquely_named(_grouped(list(files.values())))
+
+
+def _grouped(files: list[Path]) -> list[Input]:
+    runs: dict[tuple[Path, str, str], dict[int, Path]] = defaultdict(dict)
+    for path in files:
+        if numbered := channel_of(stem(path)):
+            runs[path.parent, numbered[0], path.name[len(stem(path)) :]][numbered[1]] = path
+    lengths: dict[Path, set[int]] = defaultdict(set)
+    for (folder, _, _), run in runs.items():
+        lengths[folder].add(len(run))
+    cases = {}
+    for (folder, name, _), run in runs.items():
+        if _are_channels(run, lengths[folder]):
+            channels = Input(tuple(run[number] for number in sorted(run)), name)
+            cases.update(dict.fromkeys(channels.paths, channels))
+    return list(dict.fromkeys(cases.get(path) or Input((path,), stem(path)) for path in files))
+
+
+def _are_channels(run: dict[int, Path], lengths_in_folder: set[int]) -> bool:
+    """Channels count from 0 without a gap, and are few. Pictures are frames unless all runs are as long."""
+    if sorted(run) != list(range(len(run))) or len(run) > MAX_CHANNEL_FILES:
+        return False
+    return len(lengths_in_folder) == 1 or not is_picture_name(run[0].name)
+
+
+def _uniquely_named(inputs: list[Input]) -> list[Input]:
+    """Inputs that share a stem get their folder's name in front or, in one folder, a number behind."""
+    folders: dict[str, set[str]] = defaultdict(set)
+    for item in inputs:
+        folders[file_key(item.name)].add(item.paths[0].parent.resolve().name)
+    counts = Counter(file_key(item.name) for item in inputs)
+    taken = {key for key, count in counts.items() if count == 1}
+    named = []
+    for item in inputs:
+        name, key = item.name, file_key(item.name)
+        if counts[key] > 1:
+            if len(folders[key]) > 1:
+                name = f"{item.paths[0].parent.resolve().name}_{name}"
+            choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+            name = next(choice for choice in choices if file_key(choice) not in taken)
+            taken.add(file_key(name))
+        named.append(replace(item, name=name))
+    return named

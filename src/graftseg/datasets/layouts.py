@@ -1,0 +1,111 @@
+"""From the path that a user gives to its cases, whichever layout it has."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graftseg.datasets.case_list import read_case_list
+from graftseg.datasets.cases import Case
+from graftseg.datasets.declaration import Declaration, read_declaration
+from graftseg.datasets.filenames import file_key
+from graftseg.datasets.folders import LAYOUTS, pair_folder
+from graftseg.datasets.listing import entries, list_scans
+from graftseg.datasets.patients import infer_patients
+from graftseg.errors import DataError
+from graftseg.scans import count_frames, read_raster
+
+DECLARATION = "dataset.json"
+CASE_LIST = "cases.csv"
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+    name: str
+    declaration: Declaration
+    cases: tuple[Case, ...]
+    notes: tuple[str, ...]
+
+
+def find_layout(path: Path, problems: list[str]) -> Layout:
+    """The cases that pair up. Other files are added to `problems`; if there is no layout, it raises."""
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        raise DataError(f"{path}: no such file or folder.")
+    if not path.is_dir() and path.suffix.lower() not in (".csv", ".tsv", ".json"):
+        raise DataError(f"{path}: not a data set. {LAYOUTS}")
+    root = path if path.is_dir() else path.parent
+    files = {entry.name.lower(): Path(entry) for entry in entries(root)}
+    if path != root:
+        files.pop(CASE_LIST, None)
+        files[DECLARATION if path.suffix.lower() == ".json" else CASE_LIST] = path
+    declaration = Declaration()
+    if DECLARATION in files:
+        try:
+            declaration = read_declaration(files[DECLARATION])
+        except DataError as error:
+            problems.extend(error.problems)
+    notes: list[str] = []
+    if CASE_LIST in files:
+        name, cases = "CSV", read_case_list(files[CASE_LIST], problems)
+    elif declaration.cases:
+        name, cases = declaration.layout or "Decathlon", _existing(declaration.cases, problems)
+        notes = _unlisted(declaration.cases, root) if cases else []
+    else:
+        name, cases = pair_folder(root, problems)
+        name = declaration.layout or name
+    cases = _with_patients(_distinct(cases, problems))
+    frames = tuple(frame for case in cases for frame in _frames(case, notes))
+    return Layout(root, name, declaration, frames, tuple(notes))
+
+
+def _existing(cases: Sequence[Case], problems: list[str]) -> list[Case]:
+    kept = []
+    for case in cases:
+        missing = [path for path in case.images + case.labels if not os.path.exists(path)]  # noqa: PTH110
+        problems.extend(
+            f"{path}: listed in {DECLARATION}, but missing. Add it, or unlist it." for path in missing
+        )
+        if not missing:
+            kept.append(case)
+    return kept
+
+
+def _unlisted(cases: Sequence[Case], root: Path) -> list[str]:
+    folder, listed = root / "imagesTr", {path for case in cases for path in case.images}
+    others = [path for path in list_scans(folder) if path not in listed] if folder.is_dir() else []
+    if not others:
+        return []
+    return [f"{DECLARATION} does not list {len(others)} of the images, such as {others[0].name}: not used."]
+
+
+def _distinct(cases: list[Case], problems: list[str]) -> list[Case]:
+    by_name: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        by_name[file_key(case.name)].append(case)
+    problems.extend(
+        f"{other.images[0]}: the case {other.name!r} comes twice (also as {first.images[0]}). Keep one."
+        for first, *others in by_name.values()
+        for other in others
+    )
+    return [same[0] for same in by_name.values()]
+
+
+def _with_patients(cases: list[Case]) -> list[Case]:
+    inferred = infer_patients([case.name for case in cases])
+    return [replace(case, patient=case.patient or guess) for case, guess in zip(cases, inferred, strict=True)]
+
+
+def _frames(case: Case, notes: list[str]) -> list[Case]:
+    """A series with a 4D label map is a case per frame. Often only some frames are drawn; the rest are empty."""
+    count = count_frames(case.labels[0])
+    if count == 1 or case.label_names or len(case.images) > 1 or count_frames(case.images[0]) != count:
+        return [case]
+    try:
+        drawn = [index for index, frame in enumerate(read_raster(case.labels[0]).values) if frame.any()]
+    except DataError:
+        return [case]  # loading the case reports it
+    if len(drawn) < count:
+        notes.append(f"{case.labels[0]}: {count - len(drawn)} of its {count} frames are empty: not used.")
+    return [replace(case, name=f"{case.name}_frame{index:02d}", frame=index) for index in drawn]

@@ -1,0 +1,184 @@
+"""From a mask file to codes: whole numbers that stand for its classes, however they were saved.
+
+A code is the label value or grey level itself, or `COLOUR` plus a packed RGB colour.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.datasets.cases import LabelMap
+from graftseg.datasets.soft_masks import has_flat_levels, soft_colour, soft_foreground
+from graftseg.datasets.structures import MAX_LABEL_VALUE, MAX_STRUCTURES
+from graftseg.errors import DataError
+from graftseg.scans import NativeGrid, Raster, read_raster
+
+COLOUR = MAX_LABEL_VALUE + 1
+WHITE = 255
+ROUNDING_TOLERANCE = 0.25
+MAX_UNROUNDED = 0.01
+"""The share of labelled voxels that may be further than `ROUNDING_TOLERANCE` from a whole number."""
+FEW_LEVELS = 16
+MAX_ROUGHNESS = 0.4
+"""The share of labelled voxels that may differ from their neighbour, in a mask of more than few levels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """`codes` (Z, Y, X) on the file's own grid, those that are `found` in it, and their palette `indices`."""
+
+    path: Path
+    grid: NativeGrid
+    codes: LabelMap
+    found: tuple[int, ...]
+    indices: Mapping[int, int] = field(default_factory=dict)
+
+
+def read_mask(path: Path, frame: int | None = None) -> Mask:
+    """The mask in a file, or in one `frame` of a series."""
+    raster = read_raster(path)
+    if raster.native.is_picture:
+        return _picture_mask(raster, path)
+    count = len(raster.values)
+    if (count > 1) if frame is None else (not raster.may_be_time or frame >= count):
+        raise DataError(
+            f"{path}: its fourth axis has length {count}, which does not fit its image. Save one label map "
+            "for each frame of the image, or a file for each structure."
+        )
+    return _checked(path, raster.native, _whole_numbers(raster.values[frame or 0], path))
+
+
+def distinct(values: NDArray[Any]) -> tuple[int, ...]:
+    """The values that occur, ascending. A mask is long runs of one value, so only their starts are sorted."""
+    flat = values.ravel()
+    return tuple(np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])).tolist())
+
+
+def recode(codes: LabelMap, table: Mapping[int, int]) -> LabelMap:
+    """Replace every code by its entry in `table`, in the smallest type that fits."""
+    dtype = np.min_scalar_type(max(table.values()))
+    if all(code == value for code, value in table.items()):
+        return codes.astype(dtype, copy=False)
+    recoded = np.zeros(codes.shape, dtype)
+    for code, value in table.items():
+        if value:
+            recoded[codes == code] = value
+    return recoded
+
+
+def describe(code: int) -> str:
+    return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
+
+
+def _not_a_mask(path: Path, reason: str) -> DataError:
+    return DataError(
+        f"{path}: this looks like an image or a blurred mask, not a label map: {reason}. "
+        "Give the mask itself, saved without loss and resized by nearest neighbour only."
+    )
+
+
+def _whole_numbers(values: NDArray[Any], path: Path) -> LabelMap:
+    if values.dtype.kind == "f":
+        values = np.nan_to_num(values, nan=0)
+        rounded = np.rint(values)
+        unrounded = np.count_nonzero(np.abs(values - rounded) > ROUNDING_TOLERANCE)
+        if unrounded > MAX_UNROUNDED * np.count_nonzero(rounded):
+            # Between 0 and a larger label, a blurred edge could as well be a rim of the labels below it.
+            is_binary = rounded.max() == 1 or abs(values.max() / WHITE - 1) < ROUNDING_TOLERANCE
+            foreground = soft_foreground(values) if is_binary else None
+            if foreground is None:
+                raise _not_a_mask(path, "its values are not whole numbers")
+            return foreground * np.uint8(1 if rounded.max() == 1 else WHITE)
+        values = rounded
+    low, high = values.min(), values.max()
+    if low < 0 or high > MAX_LABEL_VALUE:
+        raise DataError(
+            f"{path}: its values run from {low:g} to {high:g}, but labels run from 0 to {MAX_LABEL_VALUE}. "
+            "Renumber them or, if this is an image, give its mask."
+        )
+    return np.ascontiguousarray(values, np.min_scalar_type(int(high)))
+
+
+def _checked(path: Path, grid: NativeGrid, codes: LabelMap) -> Mask:
+    """A losslessly saved mask: sharpened if it was blurred, and refused if it is an image."""
+    found = distinct(codes)
+    top = found[-1]
+    may_be_blurred = (
+        (WHITE // 2 < top < COLOUR if grid.is_picture else top == WHITE)
+        and any(0 < level < top / 2 for level in found)
+        and found[-2] > top / 2
+    )
+    if may_be_blurred and not has_flat_levels(codes) and (foreground := soft_foreground(codes)) is not None:
+        return _two_classes(path, grid, foreground, WHITE)
+    if len(found) > MAX_STRUCTURES + 1 or (len(found) > FEW_LEVELS and _roughness(codes) > MAX_ROUGHNESS):
+        raise _not_a_mask(path, f"it has {len(found)} different values")
+    return Mask(path, grid, codes, found)
+
+
+def _roughness(codes: LabelMap) -> float:
+    """How often a labelled voxel differs from its labelled neighbour in the row; the lowest level aside."""
+    left, right = codes[..., :-1], codes[..., 1:]
+    inside = np.minimum(left, right) > codes.min()
+    return float(np.count_nonzero(inside & (left != right)) / max(int(np.count_nonzero(inside)), 1))
+
+
+def _two_classes(path: Path, grid: NativeGrid, foreground: NDArray[np.bool_], code: int) -> Mask:
+    codes = foreground.astype(np.min_scalar_type(code))
+    codes *= code
+    return Mask(path, grid, codes, distinct(codes))
+
+
+def _picture_mask(raster: Raster, path: Path) -> Mask:
+    grid, shown = raster.native, _visible(raster)
+    if len(shown) == 1 and raster.is_lossy and shown.max() > 1:
+        foreground = soft_foreground(shown[0]) if shown.max() > WHITE // 4 else None
+        if foreground is None:
+            raise _not_a_mask(path, "JPEG keeps only a bright mask on black")
+        return _two_classes(path, grid, foreground, WHITE)
+    codes = _whole_numbers(shown[0], path) if len(shown) == 1 else _colour_codes(shown)
+    if len(shown) > 1 and (raster.is_lossy or (len(distinct(codes)) > FEW_LEVELS and _has_blends(codes))):
+        if (soft := soft_colour(shown)) is None:
+            raise _not_a_mask(path, "its colours blend into each other")
+        return _two_classes(path, grid, soft[0], int(_colour_codes(soft[1][:, None] * WHITE)[0]))
+    mask = _checked(path, grid, codes)
+    return mask if raster.palette is None or mask.codes is not codes else _with_indices(mask, raster)
+
+
+def _has_blends(codes: LabelMap) -> bool:
+    """Whether most colours occur only on edges, never in three pixels running."""
+    middle = codes[..., 1:-1]
+    solid = middle[
+        (middle == codes[..., :-2]) & (middle == codes[..., 2:]) & (middle == np.roll(middle, 1, 1))
+    ]
+    return len(np.unique(solid)) < len(distinct(codes)) / 2
+
+
+def _visible(raster: Raster) -> NDArray[Any]:
+    """The picture's (1 or 3, Z, Y, X) values with what is transparent made black."""
+    shown, alpha = raster.intensities(), raster.alpha
+    if alpha is None or alpha.min() > 0:
+        return shown
+    if not alpha.any():  # either an empty layer, or an alpha channel that nobody filled
+        return np.zeros_like(shown[:1]) if (shown == shown[:, :1, :1, :1]).all() else shown
+    painted = alpha > (0 if len(distinct(alpha)) <= 3 else alpha.max() / 2)
+    visible: NDArray[Any] = shown * painted
+    return visible if visible.any() else painted[None] * np.uint8(WHITE)
+
+
+def _colour_codes(rgb: NDArray[Any]) -> LabelMap:
+    red, green, blue = (rgb >> 8 if rgb.dtype == np.uint16 else rgb).astype(np.uint32)
+    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+
+
+def _with_indices(mask: Mask, raster: Raster) -> Mask:
+    """Colours identify classes, since tools reorder palettes; indices do where colours are shared."""
+    indices = np.ascontiguousarray(raster.values[0])
+    used = distinct(indices)
+    if len(used) > len(mask.found) and raster.alpha is None:
+        return Mask(mask.path, mask.grid, indices, used)
+    table = {int(mask.codes.flat[np.argmax(indices == index)]): index for index in used}
+    return Mask(mask.path, mask.grid, mask.codes, mask.found, table)

@@ -1,0 +1,67 @@
+"""Masks that another tool made for a data set's cases."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from graftseg.datasets.cases import Case, LabelMap
+from graftseg.datasets.dataset import Dataset
+from graftseg.datasets.filenames import MASK_WORDS, PREDICTION_WORDS, file_key, is_word, without_word
+from graftseg.datasets.layers import Layers
+from graftseg.datasets.legend import Legend
+from graftseg.datasets.listing import walk_scans
+from graftseg.datasets.masks import read_mask
+from graftseg.datasets.structures import name_key
+from graftseg.errors import DataError
+from graftseg.scans import Scan, stem
+
+WORDS = MASK_WORDS + PREDICTION_WORDS
+
+
+def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> LabelMap:
+    """The case's mask in `folder`, as (Z, Y, X) values on the scan's grid that mean what `Labels.values` do."""
+    folder, coding = Path(folder), dataset.coding
+    label_maps, in_case_folder = _candidates(case, folder)
+    if len(label_maps) > 1:
+        names = " and ".join(str(path.relative_to(folder)) for path in label_maps[:2])
+        raise DataError(f"{folder}: both {names} could be the mask of {case.name}. Keep one of them.")
+    if label_maps:
+        legend = coding if isinstance(coding, Legend) else Legend.declared(coding.structures, None)
+        return legend.read_foreign(read_mask(label_maps[0], case.frame), scan)
+    if isinstance(coding, Layers):
+        names_by_path = {path: without_word(stem(path), WORDS) for path in in_case_folder}
+        known = {path: name for path, name in names_by_path.items() if name_key(name) in coding.keys}
+        if known:
+            return coding.read(
+                replace(case, labels=tuple(known), label_names=tuple(known.values())), scan
+            ).values
+    raise DataError(f"{folder}: no mask for {case.name}. Add it under that name.")
+
+
+def _candidates(case: Case, folder: Path) -> tuple[list[Path], list[Path]]:
+    """The label maps named after the case or else after its files; and the files in a folder of its name."""
+    name = file_key(case.series_name)
+    file_names = {
+        file_key(stem(path)) for path in (case.images[0], *(() if case.label_names else case.labels))
+    }
+    named, named_as_files, in_case_folder = [], [], []
+    start = len(str(folder / "_")) - 1
+    for found in walk_scans(folder):
+        # This runs for every pair of case and file, so most are ruled out as plain text.
+        text = file_key(found[start:])
+        if name.rpartition("_")[2] not in text and not any(other in text for other in file_names):
+            continue
+        path = Path(found)
+        folders = [file_key(part) for part in path.relative_to(folder).parts[:-1] if not is_word(part, WORDS)]
+        stems = {file_key(stem(path)), file_key(without_word(stem(path), WORDS))}
+        is_in_case_folder = "_".join(folders) == name
+        if (
+            name in stems
+            or name in {"_".join([*folders, last]) for last in stems}
+            or (is_in_case_folder and (is_word(stem(path), WORDS) or stems & file_names))
+        ):
+            named.append(path)
+        elif is_in_case_folder:
+            in_case_folder.append(path)
+        elif not folders and stems & file_names and any(other in name or name in other for other in stems):
+            named_as_files.append(path)
+    return named or named_as_files, in_case_folder

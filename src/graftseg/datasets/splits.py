@@ -1,0 +1,62 @@
+"""Holding out cases for validation."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from graftseg.datasets.cases import Case
+from graftseg.datasets.dataset import Dataset
+from graftseg.datasets.declaration import read_json
+from graftseg.datasets.filenames import file_key
+from graftseg.datasets.patients import MIN_PATIENTS
+from graftseg.errors import DataError
+
+SPLITS_FILE = "splits_final.json"
+VALIDATION_SHARE = 0.1
+MAX_VALIDATION_PATIENTS = 20
+
+
+@dataclass(frozen=True)
+class Split:
+    train: tuple[Case, ...]
+    validation: tuple[Case, ...]
+
+
+def split(dataset: Dataset, seed: int = 0) -> Split:
+    """Fold 0 of the set's splits_final.json if it has one; else about a tenth of the patients, held out whole."""
+    path = dataset.root / SPLITS_FILE
+    if path.exists():
+        return _given_split(dataset, path)
+    patients = {case.patient for case in dataset.cases}
+    count = min(max(round(VALIDATION_SHARE * len(patients)), 1), MAX_VALIDATION_PATIENTS)
+    # Ranking by a hash gives the same split in every release, and hardly another when cases are added.
+    ranked = sorted(patients, key=lambda patient: hashlib.sha256(ascii((seed, patient)).encode()).digest())
+    held_out = set(ranked[:count] if len(patients) >= MIN_PATIENTS else ())
+    return Split(
+        tuple(case for case in dataset.cases if case.patient not in held_out),
+        tuple(case for case in dataset.cases if case.patient in held_out),
+    )
+
+
+def _given_split(dataset: Dataset, path: Path) -> Split:
+    match read_json(path):
+        case [{"train": [_, *_] as train_names, "val": list(validation_names)}, *_]:
+            train = {file_key(str(name)) for name in train_names}
+            validation = {file_key(str(name)) for name in validation_names}
+        case _:
+            raise DataError(f'{path}: expected a list of folds, as in [{{"train": ["a"], "val": ["b"]}}].')
+    known = {file_key(case.series_name) for case in dataset.cases}
+    problems = [
+        f"{path}: fold 0 has {len(names)} cases that {fault}, such as {min(names)!r}. Mend or remove the file."
+        for names, fault in (
+            ((train | validation) - known, "are not in the data set"),
+            (train & validation, "are in both train and val"),
+        )
+        if names
+    ]
+    if problems:
+        raise DataError(problems)
+    return Split(
+        tuple(case for case in dataset.cases if file_key(case.series_name) in train),
+        tuple(case for case in dataset.cases if file_key(case.series_name) in validation),
+    )

@@ -1,0 +1,30 @@
+"""The named things that a data set labels."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+MAX_STRUCTURES = 1000
+MAX_LABEL_VALUE = 2**24 - 1
+
+
+def name_key(name: str) -> str:
+    """The form in which names are compared: without case, spaces, underscores or hyphens."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+@dataclass(frozen=True)
+class Structure:
+    """One thing to segment.
+
+    `name` is None where the data gives none. `value` stands for it in output maps, and `members` are the
+    values of `Labels.values` that belong to it. `colour`, as `#rrggbb`, is set where masks mark it by one.
+    """
+
+    name: str | None
+    value: int
+    members: frozenset[int]
+    colour: str | None = None
+
+    def __str__(self) -> str:
+        return self.name or f"label {self.value}"
