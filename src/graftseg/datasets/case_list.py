@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,9 +49,17 @@ class _Columns:
         return columns
 
 
+def is_case_list(path: Path) -> bool:
+    """Whether a table has image and label columns, unlike one that only describes the cases."""
+    return _table(path) is not None
+
+
 def read_case_list(path: Path, problems: list[str]) -> list[Case]:
     """The cases of the list. Rows that are at fault are added to `problems`."""
-    columns, rows = _table(path)
+    table = _table(path)
+    if table is None:
+        raise DataError(f"{path}: no row names the columns. Begin the list with: image,label,patient")
+    columns, rows = table
     if len(columns.labels) > 1 and not all(columns.labels.values()):
         raise DataError(f"{path}: it has several label columns. Keep one, or title each as in label:liver.")
     cases = []
@@ -66,10 +75,13 @@ def read_case_list(path: Path, problems: list[str]) -> list[Case]:
 
 def listed_path(text: str, folder: Path) -> Path:
     """A path as a list gives it: relative to the list's folder, perhaps with the slashes of Windows."""
-    return folder / text.replace("\\", "/")
+    text = text.replace("\\", "/")
+    # An accent can be spelled in two ways, and macOS and spreadsheets do not agree on one.
+    spellings = [folder / text, *(folder / unicodedata.normalize(form, text) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.exists, spellings), spellings[0])
 
 
-def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]]:
+def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | None:
     """The header is the first row that names both an image and a label column; it shows the delimiter."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -86,7 +98,7 @@ def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]]:
         raise DataError(f'{path}: it is not UTF-8 text. Save it as "CSV UTF-8".') from error
     except (OSError, csv.Error) as error:
         raise DataError(f"{path}: cannot be read ({error}).") from error
-    raise DataError(f"{path}: no row names the columns. Begin the list with: image,label,patient")
+    return None
 
 
 def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
@@ -108,6 +120,7 @@ def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
             raise DataError("its label folder holds no mask. Add them, or remove the row.")
     name = cells.get(columns.name, "") if columns.name is not None else ""
     patient = cells[columns.patient] if columns.patient is not None else ""
+    patient = " ".join(unicodedata.normalize("NFC", patient).split())
     return Case(name or default_name(images, labels), images, labels, patient, names)
 
 

@@ -46,6 +46,7 @@ class _Summary:
     is_picture: bool
     channels: int
     present: tuple[bool, ...]
+    fills_corners: bool
 
     @property
     def kind(self) -> str:
@@ -59,7 +60,7 @@ class _Summary:
 def check(
     path: Path, names: Mapping[int, str] | None = None, visit: Visit | None = None, threads: int = 2
 ) -> Survey:
-    """Open and survey a data set. Bad data raises nothing: problems of layout and of files come in one list."""
+    """Open and survey a data set. Nothing is raised: problems of layout and of files come in one list."""
     problems: list[str] = []
     dataset = gather(path, names or {}, threads, problems)
     if dataset is None:
@@ -84,7 +85,9 @@ def survey(dataset: Dataset, visit: Visit | None = None, threads: int = 2) -> Su
         scan, labels = dataset.load(case)
         values = distinct(labels.values)
         present = tuple(not structure.members.isdisjoint(values) for structure in dataset.structures)
-        return _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present), scan, labels
+        fills_corners = bool(labels.values[:, [0, 0, -1, -1], [0, -1, 0, -1]].all())
+        summary = _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present, fills_corners)
+        return summary, scan, labels
 
     problems: list[str] = []
     summaries: list[_Summary] = []
@@ -144,6 +147,8 @@ def _notes(dataset: Dataset, summaries: Sequence[_Summary], counts: tuple[int, .
     notes = [f"No case holds {s}." for s, count in zip(dataset.structures, counts, strict=True) if not count]
     if empty := [summary.case.name for summary in summaries if not any(summary.present)]:
         notes.append(f"Nothing is labelled in {len(empty)} of the cases, such as {empty[0]}.")
+    if 2 * sum(summary.fills_corners for summary in summaries) > len(summaries):
+        notes.append("Most masks are labelled in all four corners. If that is background, make it 0 (black).")
     if len(dataset.structures) > 1:
         notes += [f"Colour {s.colour} is label {s.value}." for s in dataset.structures if s.colour]
     return notes

@@ -11,7 +11,7 @@ MODALITY_WORDS = ("ct", "mr", "mri", "pet")
 MASK_WORDS = ("mask", "label", "seg", "segmentation", "gt", "groundtruth", "annotation")
 PREDICTION_WORDS = ("pred", "prediction")
 
-_CHANNEL = re.compile(r"(.+)_(00\d\d)")
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
 def file_key(name: str) -> str:

@@ -16,6 +16,7 @@ from graftseg.datasets.filenames import (
     without_word,
 )
 from graftseg.datasets.listing import list_scans, subfolders
+from graftseg.datasets.patients import MIN_PATIENTS, infer_patients
 from graftseg.datasets.structures import name_key
 from graftseg.errors import DataError
 from graftseg.scans import stem
@@ -145,9 +146,14 @@ def _pair(files: dict[Path, Parts], masks: _MaskIndex, problems: list[str]) -> l
     images = _group_channels(files, masks)
     per_folder = Counter(image.parts[:-1] for image in images)
     per_stem = Counter(file_key(image.parts[-1]) for image in images)
+    # Enough folders are taken for patients, or for parts of them, whatever their files are called.
+    by_folder = len(per_folder) >= MIN_PATIENTS
+    patients = infer_patients(
+        ["_".join(image.parts[:-1] if by_folder and image.parts[:-1] else image.parts) for image in images]
+    )
     owners: dict[Path, Path] = {}
     cases = []
-    for image in images:
+    for image, patient in zip(images, patients, strict=True):
         folder, name = image.parts[:-1], image.parts[-1]
         paths = tuple(path for channel in sorted(image.channels) for path in image.channels[channel])
         is_alone = bool(folder) and per_folder[folder] == 1
@@ -164,7 +170,7 @@ def _pair(files: dict[Path, Parts], masks: _MaskIndex, problems: list[str]) -> l
         elif len(per_stem) < len(images):
             name = "_".join(image.parts)
         structures = () if is_label_map else tuple(without_word(stem(path), MASK_WORDS) for path in found)
-        cases.append(Case(name, paths, tuple(found), label_names=structures))
+        cases.append(Case(name, paths, tuple(found), patient, structures))
     problems.extend(
         f"{path}: this mask has no image. Add the image under the same name, or remove the mask."
         for path in masks.paths

@@ -76,19 +76,24 @@ def _are_channels(run: dict[int, Path], lengths_in_folder: set[int]) -> bool:
 
 def _uniquely_named(inputs: list[Input]) -> list[Input]:
     """Inputs that share a stem get their folder's name in front or, in one folder, a number behind."""
-    folders: dict[str, set[str]] = defaultdict(set)
+    folders: dict[str, set[Path]] = defaultdict(set)
     for item in inputs:
-        folders[file_key(item.name)].add(item.paths[0].parent.resolve().name)
-    counts = Counter(file_key(item.name) for item in inputs)
+        folders[file_key(item.name)].add(item.paths[0].parent)
+    counts = Counter(key for item in inputs for key in _output_keys(item))
     taken = {key for key, count in counts.items() if count == 1}
     named = []
     for item in inputs:
-        name, key = item.name, file_key(item.name)
-        if counts[key] > 1:
-            if len(folders[key]) > 1:
+        if any(counts[key] > 1 for key in _output_keys(item)):
+            name = item.name
+            if len(folders[file_key(name)]) > 1:
                 name = f"{item.paths[0].parent.resolve().name}_{name}"
-            choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-            name = next(choice for choice in choices if file_key(choice) not in taken)
-            taken.add(file_key(name))
-        named.append(replace(item, name=name))
+            names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+            choices = (replace(item, name=choice) for choice in names)
+            item = next(choice for choice in choices if taken.isdisjoint(_output_keys(choice)))
+            taken |= _output_keys(item)
+        named.append(item)
     return named
+
+
+def _output_keys(item: Input) -> set[str]:
+    return {file_key(each.name) for each in (item, *item.separately())}

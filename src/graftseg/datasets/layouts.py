@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graftseg.datasets.case_list import read_case_list
+from graftseg.datasets.case_list import is_case_list, read_case_list
 from graftseg.datasets.cases import Case
 from graftseg.datasets.declaration import Declaration, read_declaration
 from graftseg.datasets.filenames import file_key
@@ -47,7 +47,7 @@ def find_layout(path: Path, problems: list[str]) -> Layout:
         except DataError as error:
             problems.extend(error.problems)
     notes: list[str] = []
-    if CASE_LIST in files:
+    if CASE_LIST in files and (path != root or is_case_list(files[CASE_LIST])):
         name, cases = "CSV", read_case_list(files[CASE_LIST], problems)
     elif declaration.cases:
         name, cases = declaration.layout or "Decathlon", _existing(declaration.cases, problems)
@@ -98,7 +98,7 @@ def _with_patients(cases: list[Case]) -> list[Case]:
 
 
 def _frames(case: Case, notes: list[str]) -> list[Case]:
-    """A series with a 4D label map is a case per frame. Often only some frames are drawn; the rest are empty."""
+    """A series with a 4D label map gives a case per frame. Empty frames are those that nobody drew."""
     count = count_frames(case.labels[0])
     if count == 1 or case.label_names or len(case.images) > 1 or count_frames(case.images[0]) != count:
         return [case]

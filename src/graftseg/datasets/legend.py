@@ -112,6 +112,8 @@ class _Inventory:
             plain = self.codes - set(indices)
             if plain <= set(indices.values()):
                 return {0: 0, **{code: code for code in plain}, **indices}
+        if has_colours:
+            foreground.sort(key=lambda code: code.to_bytes(4, "little"))  # red, then green, then blue
         values = range(1, len(foreground) + 1) if has_colours else foreground
         return {0: 0, background: 0, **dict(zip(foreground, values, strict=True))}
 

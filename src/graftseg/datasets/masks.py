@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets.cases import LabelMap
-from graftseg.datasets.soft_masks import has_flat_levels, soft_colour, soft_foreground
+from graftseg.datasets.soft_masks import NOISE, has_flat_levels, soft_colour, soft_foreground
 from graftseg.datasets.structures import MAX_LABEL_VALUE, MAX_STRUCTURES
 from graftseg.errors import DataError
 from graftseg.scans import NativeGrid, Raster, read_raster
@@ -22,6 +22,7 @@ WHITE = 255
 ROUNDING_TOLERANCE = 0.25
 MAX_UNROUNDED = 0.01
 """The share of labelled voxels that may be further than `ROUNDING_TOLERANCE` from a whole number."""
+MIN_RINGING_LEVELS = 8
 FEW_LEVELS = 16
 MAX_ROUGHNESS = 0.4
 """The share of labelled voxels that may differ from their neighbour, in a mask of more than few levels."""
@@ -111,17 +112,21 @@ def _checked(path: Path, grid: NativeGrid, codes: LabelMap) -> Mask:
         (WHITE // 2 < top < COLOUR if grid.is_picture else top == WHITE)
         and any(0 < level < top / 2 for level in found)
         and found[-2] > top / 2
+        and (len(found) > MIN_RINGING_LEVELS or any(NOISE < level / top < 1 - NOISE for level in found))
     )
     if may_be_blurred and not has_flat_levels(codes) and (foreground := soft_foreground(codes)) is not None:
         return _two_classes(path, grid, foreground, WHITE)
-    if len(found) > MAX_STRUCTURES + 1 or (len(found) > FEW_LEVELS and _roughness(codes) > MAX_ROUGHNESS):
+    if len(found) > MAX_STRUCTURES + 1 or (
+        len(found) > FEW_LEVELS and (_roughness(codes) > MAX_ROUGHNESS or _has_blends(codes, found))
+    ):
         raise _not_a_mask(path, f"it has {len(found)} different values")
     return Mask(path, grid, codes, found)
 
 
 def _roughness(codes: LabelMap) -> float:
     """How often a labelled voxel differs from its labelled neighbour in the row; the lowest level aside."""
-    left, right = codes[..., :-1], codes[..., 1:]
+    rows = np.squeeze(codes)
+    left, right = rows[..., :-1], rows[..., 1:]
     inside = np.minimum(left, right) > codes.min()
     return float(np.count_nonzero(inside & (left != right)) / max(int(np.count_nonzero(inside)), 1))
 
@@ -134,27 +139,31 @@ def _two_classes(path: Path, grid: NativeGrid, foreground: NDArray[np.bool_], co
 
 def _picture_mask(raster: Raster, path: Path) -> Mask:
     grid, shown = raster.native, _visible(raster)
+    if raster.is_lossy and shown.max() == shown.min() < NOISE * WHITE:  # JPEG may lift black a little
+        return _two_classes(path, grid, np.zeros(shown.shape[1:], np.bool_), WHITE)
     if len(shown) == 1 and raster.is_lossy and shown.max() > 1:
-        foreground = soft_foreground(shown[0]) if shown.max() > WHITE // 4 else None
+        foreground = soft_foreground(shown[0], is_lossy=True) if shown.max() > WHITE // 4 else None
         if foreground is None:
-            raise _not_a_mask(path, "JPEG keeps only a bright mask on black")
+            raise _not_a_mask(path, "JPEG can hold only a mask of two classes, such as 0 and 255")
         return _two_classes(path, grid, foreground, WHITE)
     codes = _whole_numbers(shown[0], path) if len(shown) == 1 else _colour_codes(shown)
-    if len(shown) > 1 and (raster.is_lossy or (len(distinct(codes)) > FEW_LEVELS and _has_blends(codes))):
-        if (soft := soft_colour(shown)) is None:
-            raise _not_a_mask(path, "its colours blend into each other")
-        return _two_classes(path, grid, soft[0], int(_colour_codes(soft[1][:, None] * WHITE)[0]))
+    if len(shown) > 1 and (raster.is_lossy or _has_blends(codes, distinct(codes))):
+        if soft := soft_colour(shown, raster.is_lossy):
+            foreground, lit = soft
+            return _two_classes(path, grid, foreground, int(_colour_codes(lit[:, None] * WHITE)[0]))
+        if raster.is_lossy:
+            raise _not_a_mask(path, "JPEG has blended its colours")
     mask = _checked(path, grid, codes)
     return mask if raster.palette is None or mask.codes is not codes else _with_indices(mask, raster)
 
 
-def _has_blends(codes: LabelMap) -> bool:
-    """Whether most colours occur only on edges, never in three pixels running."""
-    middle = codes[..., 1:-1]
-    solid = middle[
-        (middle == codes[..., :-2]) & (middle == codes[..., 2:]) & (middle == np.roll(middle, 1, 1))
-    ]
-    return len(np.unique(solid)) < len(distinct(codes)) / 2
+def _has_blends(codes: LabelMap, found: tuple[int, ...]) -> bool:
+    """Whether most codes occur only on edges, never filling a square of four."""
+    planes = np.atleast_2d(np.squeeze(codes))
+    corner = planes[..., :-1, :-1]
+    is_solid = (corner == planes[..., 1:, :-1]) & (corner == planes[..., :-1, 1:])
+    solid = corner[is_solid & (corner == planes[..., 1:, 1:])]
+    return solid.size > 0 and 2 * len(distinct(solid)) < len(found)
 
 
 def _visible(raster: Raster) -> NDArray[Any]:
@@ -164,14 +173,16 @@ def _visible(raster: Raster) -> NDArray[Any]:
         return shown
     if not alpha.any():  # either an empty layer, or an alpha channel that nobody filled
         return np.zeros_like(shown[:1]) if (shown == shown[:, :1, :1, :1]).all() else shown
-    painted = alpha > (0 if len(distinct(alpha)) <= 3 else alpha.max() / 2)
+    has_soft_edges = _has_blends(alpha, distinct(alpha))
+    painted = alpha > (alpha.max() / 2 if has_soft_edges else 0)
     visible: NDArray[Any] = shown * painted
     return visible if visible.any() else painted[None] * np.uint8(WHITE)
 
 
 def _colour_codes(rgb: NDArray[Any]) -> LabelMap:
     red, green, blue = (rgb >> 8 if rgb.dtype == np.uint16 else rgb).astype(np.uint32)
-    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+    codes: LabelMap = np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+    return codes
 
 
 def _with_indices(mask: Mask, raster: Raster) -> Mask:

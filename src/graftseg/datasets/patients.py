@@ -19,6 +19,7 @@ _REPEAT = re.compile(
     r"(?:(?:frame|slice|scan|visit|session|ses|series|study|phase|time|timepoint|tp|run|view|patch|tile|aug)"
     r"[\s._-]?\d+|ed|es|left|right|od|os)(?![a-z0-9])"
 )
+_NUMBERED = re.compile(r"\d(?<!(?<![a-z])t[12])(?!d(?![a-z]))")  # T1, T2, 2D and 3D number nobody
 _NUMBER_END = re.compile(r"\d(?=[\s._(-]|[a-z]$)")
 
 
@@ -38,7 +39,7 @@ def _stated(name: str) -> str:
     if match := _PATIENT.match(name):
         return match[1]
     prefix = _before_repeat(name)
-    return prefix if re.search(r"\d", prefix) else name
+    return prefix if _NUMBERED.search(prefix) else name
 
 
 def _before_repeat(name: str) -> str:

@@ -18,7 +18,7 @@ WORDS = MASK_WORDS + PREDICTION_WORDS
 
 
 def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> LabelMap:
-    """The case's mask in `folder`, as (Z, Y, X) values on the scan's grid that mean what `Labels.values` do."""
+    """The case's mask in `folder`: (Z, Y, X) on the scan's grid, with the meaning of `Labels.values`."""
     folder, coding = Path(folder), dataset.coding
     label_maps, in_case_folder = _candidates(case, folder)
     if len(label_maps) > 1:

@@ -1,6 +1,6 @@
 """Binary masks whose edges were blurred, by JPEG or by smooth resizing.
 
-Their levels between dark and bright lie on slopes, whereas a further class or an image has them in patches.
+Their levels between dark and bright lie on slopes down to the dark; a further class or an image has patches.
 """
 
 from typing import Any
@@ -15,44 +15,62 @@ SLOPE = 0.1
 WINDOW = 5
 MIN_ON_SLOPES = 0.75
 MAX_BETWEEN = 0.3
+"""The share of the whole picture that may lie between dark and bright."""
+MAX_EDGE_WIDTH = 1 / 64
+"""How far a slope may lie from the dark, as a share of the picture's side."""
+MAX_OVERSHOOT = 0.02
 MAX_FLAT = 0.25
+MAX_OTHER_COLOUR = 0.005
 
 
-def soft_foreground(values: NDArray[Any]) -> NDArray[np.bool_] | None:
-    """Where (Z, Y, X) values are above half of the bright level; None unless they are a blurred binary mask."""
+def soft_foreground(values: NDArray[Any], is_lossy: bool = False) -> NDArray[np.bool_] | None:
+    """Where (Z, Y, X) values are above half the bright level; None unless they are a blurred binary mask."""
     from scipy import ndimage
 
-    bright = float(np.median(values[values > values.max() / 2]))
-    between = (values > NOISE * bright) & (values < (1 - NOISE) * bright)
+    bright = _bright_level(values)
+    mean = ndimage.uniform_filter(values, 3, output=np.float32)
+    # JPEG's ringing averages out. So would a class one pixel wide, which a lossless mask can have.
+    low, high = (np.minimum(values, mean), np.maximum(values, mean)) if is_lossy else (values, values)
+    between = (low > NOISE * bright) & (high < (1 - NOISE) * bright)
+    brighter = np.count_nonzero(low > (1 + NOISE) * bright)
+    if is_lossy and brighter > MAX_OVERSHOOT * np.count_nonzero(low > bright / 2):
+        return None
     if between.mean() > MAX_BETWEEN:
         return None
     if between.any():
         levels = values[between].astype(np.float32)
         rise = ndimage.maximum_filter(values, WINDOW)[between] - levels
         fall = levels - ndimage.minimum_filter(values, WINDOW)[between]
-        if np.mean(np.minimum(rise, fall) >= SLOPE * bright) < MIN_ON_SLOPES:
+        reach = max(WINDOW, round(MAX_EDGE_WIDTH * max(values.shape)))
+        near_dark = ndimage.minimum_filter(mean, 2 * reach + 1)[between] <= NOISE * bright
+        if np.mean((np.minimum(rise, fall) >= SLOPE * bright) & near_dark) < MIN_ON_SLOPES:
             return None
     return values > bright / 2
 
 
 def has_flat_levels(values: NDArray[Any]) -> bool:
-    """Whether the levels strictly between 0 and the top mostly lie in even patches, as classes do."""
+    """Whether the levels other than 0 and the bright one lie in even patches, as classes do."""
     from scipy import ndimage
 
-    inner = (values > 0) & (values < values.max())
+    inner = (values > 0) & (values != _bright_level(values))
     flat = ndimage.maximum_filter(values, 3)[inner] == ndimage.minimum_filter(values, 3)[inner]
     return bool(flat.mean() > MAX_FLAT)
 
 
-def soft_colour(rgb: NDArray[Any]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+def _bright_level(values: NDArray[Any]) -> float:
+    """Not the greatest value, since ringing overshoots."""
+    return float(np.median(values[values > 0.75 * values.max()]))
+
+
+def soft_colour(rgb: NDArray[Any], is_lossy: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
     """For (3, Z, Y, X) values that are one blurred colour on black: where it is, and its lit components."""
     from scipy import ndimage
 
-    foreground = soft_foreground(rgb.max(axis=0))
+    foreground = soft_foreground(rgb.max(axis=0), is_lossy)
     if foreground is None:
         return None
     core = ndimage.minimum_filter(foreground, WINDOW)
     colours = rgb[:, core if core.any() else foreground].astype(np.float32)
     typical = np.median(colours, axis=1)
     is_other = np.abs(colours - typical[:, None]).max(axis=0) > typical.max() / 3
-    return None if is_other.mean() > 0.005 else (foreground, typical > typical.max() / 2)
+    return None if is_other.mean() > MAX_OTHER_COLOUR else (foreground, typical > typical.max() / 2)

@@ -23,7 +23,7 @@ class Split:
 
 
 def split(dataset: Dataset, seed: int = 0) -> Split:
-    """Fold 0 of the set's splits_final.json if it has one; else about a tenth of the patients, held out whole."""
+    """Fold 0 of the set's splits_final.json, or else about a tenth of the patients held out whole."""
     path = dataset.root / SPLITS_FILE
     if path.exists():
         return _given_split(dataset, path)
@@ -47,7 +47,7 @@ def _given_split(dataset: Dataset, path: Path) -> Split:
             raise DataError(f'{path}: expected a list of folds, as in [{{"train": ["a"], "val": ["b"]}}].')
     known = {file_key(case.series_name) for case in dataset.cases}
     problems = [
-        f"{path}: fold 0 has {len(names)} cases that {fault}, such as {min(names)!r}. Mend or remove the file."
+        f"{path}: fold 0 has {len(names)} cases that {fault}, such as {min(names)!r}. Mend or remove it."
         for names, fault in (
             ((train | validation) - known, "are not in the data set"),
             (train & validation, "are in both train and val"),

@@ -40,15 +40,15 @@ GRID_FIELDS = (
 
 def read(path: Path) -> Raster:
     """The volume, with its fourth or fifth axis, or its RGB components, as channels."""
-    with _opened(path) as stream:
+    # A damaged header may hold any bits; what is not finite is dealt with where it is used.
+    with _opened(path) as stream, np.errstate(all="ignore"):
         header = _read_header(stream, path)
         shape = _shape(header, path)
         values = _scaled(_read_values(stream, header, shape, path), header)
-    spatial_shape = (*shape, 1, 1)[:3]
-    values = values.reshape((*spatial_shape, -1), order="F")
-    if values.dtype.names:
-        values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
-    native = _native_grid(header, shape if values.shape[3] == 1 else shape[:3])
+        values = values.reshape((*(*shape, 1, 1)[:3], -1), order="F")
+        if values.dtype.names:
+            values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
+        native = _native_grid(header, shape if values.shape[3] == 1 else shape[:3])
     return Raster(native.orientation.inward(values), native, may_be_time=_frames(shape) > 1)
 
 
@@ -79,7 +79,7 @@ def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
     header["dim"] = (values.ndim, *values.shape, *(1,) * (7 - values.ndim))
     header["vox_offset"] = header.single_vox_offset
     header.set_data_dtype(values.dtype)
-    header.set_slope_inter(1, 0)
+    header["scl_slope"], header["scl_inter"] = 1, 0
     content: bytes = header.binaryblock + NO_EXTENSIONS + values.tobytes(order="F")
     return gzip.compress(content, compresslevel=1, mtime=0) if path.suffix.lower() == ".gz" else content
 
@@ -104,7 +104,7 @@ def _read_header(stream: BufferedIOBase, path: Path) -> "Nifti1Header":
         kind = Nifti2Header
         block += stream.read(kind.sizeof_hdr - len(block))
     if len(block) == kind.sizeof_hdr:
-        header = kind(block, check=False)
+        header = kind(block, check=False)  # type: ignore[no-untyped-call]
         if header["magic"] == kind.single_magic:
             return header
     raise DataError(f"{path}: not a NIfTI file, or truncated within its header. Export or copy it again.")
@@ -155,9 +155,8 @@ def _scaled(values: NDArray[Any], header: "Nifti1Header") -> NDArray[Any]:
     intercept = intercept if math.isfinite(intercept) else 0.0
     if values.dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0):
         return values
-    with np.errstate(over="ignore"):
-        scaled = np.multiply(values, slope, dtype=np.float32)
-        scaled += intercept
+    scaled: NDArray[np.float32] = np.multiply(values, slope, dtype=np.float32)
+    scaled += intercept
     return scaled
 
 

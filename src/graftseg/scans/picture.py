@@ -3,12 +3,14 @@
 import io
 import struct
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from graftseg.errors import DataError
 from graftseg.scans.limits import MAX_PICTURE_PIXELS, check_size
@@ -19,6 +21,8 @@ PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
 DECODING_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error)
 OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 MAX_PNG_VALUE = 2**16 - 1
+WHITE_IS_ZERO = 0
+PLANAR = 2
 
 
 def read(path: Path) -> Raster:
@@ -30,7 +34,7 @@ def read(path: Path) -> Raster:
             raise DataError(
                 f"{path}: its size is over the limit of {MAX_PICTURE_PIXELS:,} pixels. Crop or shrink it."
             ) from error
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise DataError(
                 f"{path}: not a grey or colour PNG, JPEG, TIFF or BMP picture, or damaged. Export it again."
             ) from error
@@ -53,6 +57,8 @@ def _decode(file: BinaryIO, path: Path) -> Raster:
     opened = Image.open(file, formats=PILLOW_FORMATS)
     check_size(path, opened.size, MAX_PICTURE_PIXELS)
     _refuse_stack(opened, path)
+    tags = getattr(opened, "tag_v2", {})
+    _refuse_planes(opened, tags, path)
     is_lossy = opened.format in ("JPEG", "MPO") or "jpeg" in str(opened.info.get("compression"))
     has_deep_colour = len(opened.getbands()) > 1 and any(";16" in _raw_mode(t.args) for t in opened.tile)
     ImageOps.exif_transpose(opened, in_place=True)
@@ -62,6 +68,8 @@ def _decode(file: BinaryIO, path: Path) -> Raster:
     values = np.atleast_3d(np.asarray(picture.convert("L") if picture.mode == "1" else picture))
     if has_deep_colour and picture is opened:
         values = values.astype(np.uint16) << 8 | _low_bytes(file)
+    if picture.mode.startswith("I;16") and tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO:
+        values = ~values  # Pillow does this only up to 8 bits
     channels = np.moveaxis(values, 2, 0)[:, None]
     alpha = palette = None
     if picture.mode in ("LA", "RGBA"):
@@ -70,8 +78,8 @@ def _decode(file: BinaryIO, path: Path) -> Raster:
         palette = np.zeros((256, 3), np.uint8)
         colours = (picture.getpalette() or [])[: palette.size]
         palette.flat[: len(colours)] = colours
-        if "transparency" in picture.info:
-            alpha = np.asarray(picture.convert("RGBA"))[None, :, :, 3]
+    if "transparency" in picture.info and picture.mode in ("P", "L", "RGB"):
+        alpha = np.asarray(picture.convert("RGBA"))[None, :, :, 3]
     return Raster(channels, NativeGrid.of_picture(*values.shape[:2]), alpha, palette, is_lossy)
 
 
@@ -84,6 +92,19 @@ def _refuse_stack(picture: ImageFile.ImageFile, path: Path) -> None:
     if picture.width >= size[0] and picture.height >= size[1]:
         raise DataError(f"{path}: it holds several pages. Save a volume as NIfTI, or each page as a picture.")
     picture.seek(0)
+
+
+def _refuse_planes(picture: ImageFile.ImageFile, tags: Mapping[int, Any], path: Path) -> None:
+    """Pillow would give noise for deep colour kept plane by plane, and only the first of several greys."""
+    samples = tags.get(Tag.SamplesPerPixel, 1)
+    is_deep_planar = (
+        tags.get(Tag.PlanarConfiguration) == PLANAR and max(tags.get(Tag.BitsPerSample, (1,))) > 8
+    )
+    if samples > 1 and (is_deep_planar or len(picture.getbands()) == 1):
+        raise DataError(
+            f"{path}: this arrangement of {samples} TIFF channels is not read. "
+            "Save it as PNG, or each channel as a file of its own (_0000, _0001 and so on)."
+        )
 
 
 def _raw_mode(decoder_arguments: Any) -> str:
