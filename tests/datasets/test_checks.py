@@ -100,3 +100,11 @@ def test_a_survey_reads_only_a_few_cases_ahead(tmp_path):
     images = [add(tmp_path, f"case{number}") for number in range(6)]
     found = survey(open_dataset(tmp_path), lambda *_: images[-1].unlink(missing_ok=True), threads=2)
     assert found.case_count == 5
+
+
+def test_a_survey_ends_once_the_caller_has_enough(tmp_path):
+    for number in range(6):
+        add(tmp_path, f"case{number}", mask=blocks(number // 5))
+    seen = []
+    found = survey(open_dataset(tmp_path), lambda case, *_: seen.append(case), enough=lambda: len(seen) == 2)
+    assert (len(seen), found.case_count, found.problems) == (2, 2, ())

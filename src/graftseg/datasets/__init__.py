@@ -7,6 +7,7 @@ from graftseg.datasets.inputs import Input, find_inputs
 from graftseg.datasets.predictions import read_prediction
 from graftseg.datasets.splits import Split, split
 from graftseg.datasets.structures import Structure, name_key
+from graftseg.datasets.threads import read_each
 
 __all__ = [
     "Case",
@@ -20,6 +21,7 @@ __all__ = [
     "find_inputs",
     "name_key",
     "open_dataset",
+    "read_each",
     "read_prediction",
     "split",
     "survey",

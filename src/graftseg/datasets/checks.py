@@ -78,8 +78,13 @@ def check(
     return replace(found, problems=tuple(dict.fromkeys([*problems, *found.problems])), notes=tuple(notes))
 
 
-def survey(dataset: Dataset, visit: Visit | None = None, threads: int = 2) -> Survey:
-    """Load every case once. `visit` sees each good one, in order and on the calling thread."""
+def survey(
+    dataset: Dataset, visit: Visit | None = None, threads: int = 2, enough: Callable[[], bool] | None = None
+) -> Survey:
+    """Load every case once. `visit` sees each good one, in order and on the calling thread.
+
+    `enough` is asked after each good case, and ends the pass early by returning true.
+    """
 
     def load(case: Case) -> tuple[_Summary, Scan, Labels]:
         scan, labels = dataset.load(case)
@@ -105,6 +110,8 @@ def survey(dataset: Dataset, visit: Visit | None = None, threads: int = 2) -> Su
         summaries.append(summary)
         if visit and summary.kind == summaries[0].kind:
             visit(summary.case, scan, labels)
+        if enough and enough():
+            break
     return _described(dataset, summaries, problems) if summaries else Survey(dataset, tuple(problems))
 
 
