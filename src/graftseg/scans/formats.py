@@ -50,9 +50,9 @@ def stem(path: Path) -> str:
     return path.name[: len(path.name) - len(_ending(path))] or path.name
 
 
-def label_suffix(scan: Scan) -> str:
-    """The default ending of this scan's label map."""
-    return ".png" if scan.is_picture else ".nii.gz"
+def label_suffix(path: Path) -> str:
+    """The ending of this file's label map: a volume keeps its format, and a picture gets PNG."""
+    return _ending(path) if _ending(path) in ENCODERS else ".png"
 
 
 def read_raster(path: Path) -> Raster:
