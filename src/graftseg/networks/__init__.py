@@ -1,0 +1,1 @@
+"""Backbones, low-rank layers and decoders: tensors in, tensors out."""
