@@ -1,0 +1,129 @@
+"""Scoring labelled data: against a model's predictions, or against a folder of masks."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graftseg.datasets import Case, Dataset, name_key, read_each, read_prediction
+from graftseg.errors import DataError, GraftsegError
+from graftseg.inference.comparing import counted_as, mask_pairs
+from graftseg.inference.joining import LabelMap
+from graftseg.inference.manifest import read_manifest
+from graftseg.metrics import Evaluation, score
+from graftseg.progress import Progress
+from graftseg.scans import Scan, stem
+from graftseg.store.records import Expert
+
+if TYPE_CHECKING:  # scoring a folder of masks needs no torch
+    from graftseg.inference.predicting import Predictor
+
+Source = Callable[[Case, Scan], tuple[LabelMap, Sequence[Collection[int]]]]
+"""Gives a case's predicted map and, for each structure, the values that count as it. Or raises DataError."""
+
+_ROUTED_FOR_NAMES = 7
+
+
+def evaluate_model(
+    predictor: "Predictor", dataset: Dataset, tolerance_mm: float, progress: Progress
+) -> Evaluation:
+    """Structures that the scans' family has never learned are left out."""
+    experts = _serving(predictor, dataset)
+    names = _names(dataset, experts)
+    known = {name_key(structure.name) for expert in experts for structure in expert.structures}
+    scored = [name if name_key(name) in known else None for name in names]
+    if not any(scored):
+        raise GraftsegError(
+            f"{dataset.root}: family '{experts[0].family}' has none of its structures ({', '.join(names)}). "
+            "Give them the model's names with --label, or choose an --expert."
+        )
+    if left_out := [name for name in names if name not in scored]:
+        progress.say(f"Not scored, since the model has not learned them: {', '.join(left_out)}.")
+
+    def predicted(_: Case, scan: Scan) -> tuple[LabelMap, Sequence[Collection[int]]]:
+        result = predictor.predict(scan)
+        if result.voxels is None:
+            raise DataError(f"unrecognized. {result.message}")
+        return result.voxels, counted_as(dataset.structures, names, result.labels, result.parents)
+
+    return _evaluate(dataset, scored, predicted, tolerance_mm, progress)
+
+
+def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress: Progress) -> Evaluation:
+    """Masks are matched by label value or, where `predict` made them and the data has names, by name."""
+    names = [str(structure) for structure in dataset.structures]
+    is_named = all(structure.name for structure in dataset.structures)
+    outcomes = {stem(Path(o.output)): o for o in read_manifest(folder) or () if o.output and is_named}
+
+    def stored(case: Case, scan: Scan) -> tuple[LabelMap, Sequence[Collection[int]]]:
+        voxels = read_prediction(dataset, case, scan, folder)
+        if outcome := outcomes.get(case.name):
+            counted = counted_as(dataset.structures, names, outcome.labels, outcome.parents)
+            if any(counted):
+                return voxels, counted
+        return voxels, [structure.members for structure in dataset.structures]
+
+    return _evaluate(dataset, names, stored, tolerance_mm, progress)
+
+
+def _evaluate(
+    dataset: Dataset, names: Sequence[str | None], source: Source, tolerance_mm: float, progress: Progress
+) -> Evaluation:
+    """A case with no prediction is scored as an empty one, so that failing never raises a mean."""
+    scores, failures = [], {}
+    with progress.task("Scoring") as update:
+        loads = zip(dataset.cases, read_each(dataset.load, dataset.cases, 1), strict=True)
+        for done, (case, loaded) in enumerate(loads):
+            update(done / len(dataset.cases), f"{done} of {len(dataset.cases)} cases")
+            if isinstance(loaded, DataError):
+                failures[case.name] = str(loaded)
+                continue
+            scan, labels = loaded
+            try:
+                voxels, counted = source(case, scan)
+            except DataError as error:
+                failures[case.name] = str(error)
+                voxels, counted = np.zeros_like(labels.values), [()] * len(names)
+            spacing_mm = None if scan.is_picture else scan.geometry.spacing_mm
+            scores += [
+                score(case.name, name, predicted, reference, spacing_mm, tolerance_mm)
+                for index, predicted, reference in mask_pairs(voxels, counted, labels, dataset.structures)
+                if (name := names[index])
+            ]
+    return Evaluation(tuple(scores), failures, tolerance_mm)
+
+
+def _serving(predictor: "Predictor", dataset: Dataset) -> Sequence[Expert]:
+    """The experts of the family that the first few scans go to, or come nearest."""
+    if predictor.expert:
+        return [predictor.expert]
+    loads = read_each(dataset.load, dataset.cases[:_ROUTED_FOR_NAMES], 1)
+    votes = Counter(
+        predictor.route(loaded[0]).family for loaded in loads if not isinstance(loaded, DataError)
+    )
+    model = predictor.library.model
+    return model.family(votes.most_common(1)[0][0]) if votes else model.experts
+
+
+def _names(dataset: Dataset, experts: Sequence[Expert]) -> list[str]:
+    """Unnamed values mean what they did in the one expert's data that fits them best, or in the family's maps."""
+    values = {structure.value for structure in dataset.structures if not structure.name}
+    legends: list[Mapping[int, str]] = [
+        {s.data_value: s.name for s in expert.structures} for expert in experts
+    ]
+    legends.append({s.value: s.name for expert in experts for s in expert.structures})
+    fits = [len(values ^ legend.keys()) + len(values - legend.keys()) * 1000 for legend in legends]
+    best = {
+        tuple(legend.get(v) for v in values): legend
+        for legend, fit in zip(legends, fits, strict=True)
+        if fit == min(fits)
+    }
+    if len(best) > 1:
+        meanings = " or ".join(dict.fromkeys(", ".join(filter(None, meaning)) for meaning in best))
+        raise GraftsegError(
+            f"{dataset.root}: its labels have no names, and could be {meanings}. Give --label or --expert."
+        )
+    (legend,) = best.values()
+    return [structure.name or legend.get(structure.value, str(structure)) for structure in dataset.structures]

@@ -1,0 +1,125 @@
+"""From one scan to its result: route it, run the experts that are needed, and join their maps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graftseg.datasets import name_key
+from graftseg.errors import DataError, GraftsegError
+from graftseg.inference.joining import LabelMap, join
+from graftseg.inference.library import Library
+from graftseg.inference.result import Result
+from graftseg.inference.routing import Match, match_all, owners
+from graftseg.inference.segmenting import segment
+from graftseg.inference.slicing import misfit
+from graftseg.scans import Scan
+from graftseg.store.records import Expert, family_parents
+
+
+@dataclass(frozen=True)
+class Route:
+    """Who draws each structure, on which `frames`. No `owners`: no expert accepts the scan."""
+
+    frames: Sequence[Scan]
+    owners: Mapping[str, Expert]
+    matches: Sequence[Match] = ()
+
+    @property
+    def nearest(self) -> Match:
+        return min(self.matches, key=lambda match: match.ratio)
+
+    @property
+    def family(self) -> str:
+        """The family that takes the scan or, failing that, the nearest."""
+        return (next(iter(self.owners.values())) if self.owners else self.nearest.expert).family
+
+    def precedence(self) -> tuple[bool, int, float]:
+        age = next((index for index, match in enumerate(self.matches) if match.accepts), 0)
+        return not self.owners, age, min((match.ratio for match in self.matches), default=0)
+
+
+class Predictor:
+    """`expert` bypasses the router. `structures` limits the map, and so the experts that run."""
+
+    def __init__(self, library: Library, expert: str | None = None, structures: Sequence[str] | None = None):
+        self.library = library
+        model = library.model
+        if not model.experts:
+            raise GraftsegError(f"{model.folder} has no expert yet. `graftseg learn` adds one.")
+        self.expert = None if expert is None else model.expert(expert)
+        self.candidates = (self.expert,) if self.expert else model.experts
+        known = {name_key(s.name): s.name for each in self.candidates for s in each.structures}
+        if unknown := [name for name in structures or () if name_key(name) not in known]:
+            raise GraftsegError(
+                f"No structure '{unknown[0]}' in {expert or model.folder}. It has: {', '.join(known.values())}."
+            )
+        self.wanted = {name_key(name) for name in structures} if structures else set(known)
+
+    def route(self, scan: Scan) -> Route:
+        """A fourth axis may be channels or time. The reading that the older expert accepts is taken."""
+        readings = [[scan], scan.frames()] if scan.may_be_time else [[scan]]
+        route = min(map(self._route, readings), key=Route.precedence)
+        if self.expert and not route.owners:
+            raise DataError(
+                f"Expert '{self.expert.name}' cannot read this scan: {misfit(scan, self.expert.plan.view)}."
+            )
+        return route
+
+    def _route(self, frames: Sequence[Scan]) -> Route:
+        if self.expert is None:
+            matches = match_all(frames[0], self.library)
+            return Route(frames, owners(matches), matches)
+        structures = () if misfit(frames[0], self.expert.plan.view) else self.expert.structures
+        return Route(frames, {structure.name: self.expert for structure in structures})
+
+    def predict(self, scan: Scan) -> Result:
+        route = self.route(scan)
+        distances = {m.expert.name: round(m.ratio, 3) for m in route.matches if math.isfinite(m.distance)}
+        if not route.owners:
+            return Result("unrecognized", scan, distances=distances, message=_refusal(route))
+        owned: dict[str, list[str]] = {}
+        for name, expert in route.owners.items():
+            if name_key(name) in self.wanted:
+                owned.setdefault(expert.name, []).append(name)
+        family = self.library.model.family(route.family)
+        if not owned:
+            raise DataError(
+                f"This scan belongs to family '{route.family}', which has none of those structures."
+            )
+        experts = [self.library.model.expert(name) for name in owned]
+        values = {s.name: s.value for e in experts for s in e.structures if s.name in owned[e.name]}
+        parents = self.expert.parents if self.expert else family_parents(family)
+        maps = [
+            join([self._segment(frame, e) for e in experts], list(owned.values()), values, parents)
+            for frame in route.frames
+        ]
+        return Result(
+            "ok",
+            scan,
+            maps[0] if len(maps) == 1 else np.stack(maps),
+            tuple(owned),
+            dict(sorted((value, name) for name, value in values.items())),
+            {inner: outer for inner, outer in parents.items() if inner in values and outer in values},
+            distances,
+        )
+
+    def _segment(self, scan: Scan, expert: Expert) -> tuple[list[str], LabelMap]:
+        network, compute = self.library.network(expert), self.library.compute
+        indices = segment(scan, network, expert.plan.view, expert.structures, expert.parents, compute)
+        return [structure.name for structure in expert.structures], indices
+
+
+def _refusal(route: Route) -> str:
+    nearest = route.nearest
+    expert = nearest.expert
+    if reason := misfit(route.frames[0], expert.plan.view):
+        return (
+            f"No expert can read this scan, even with --expert. The nearest family is '{expert.family}', "
+            f"and {reason}. Learn scans of this kind first."
+        )
+    return (
+        f"Unlike every scan that this model has learned. The nearest family is '{expert.family}', at "
+        f"{nearest.ratio:.2f} times the distance that it accepts. To use it anyway: --expert {expert.name}"
+    )

@@ -1,0 +1,56 @@
+"""What `Model.predict` returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.datasets import name_key
+from graftseg.errors import GraftsegError
+from graftseg.inference.nesting import within
+from graftseg.scans import Scan, write_labels
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One scan's label map or, with the status "unrecognized", a `message` and no map.
+
+    `labels` names each value in the map, `parents` gives the nesting, and `experts` are those that ran.
+    `distances` has each expert that could read the scan; up to 1 means that it accepts it.
+    `voxels` is the map in the inside orientation, (Z, Y, X) or (T, Z, Y, X).
+    """
+
+    status: Literal["ok", "unrecognized"]
+    scan: Scan = field(repr=False)
+    voxels: NDArray[np.unsignedinteger[Any]] | None = field(default=None, repr=False)
+    experts: tuple[str, ...] = ()
+    labels: Mapping[int, str] = field(default_factory=dict)
+    parents: Mapping[str, str] = field(default_factory=dict)
+    distances: Mapping[str, float] = field(default_factory=dict)
+    message: str | None = None
+
+    @property
+    def mask(self) -> NDArray[np.unsignedinteger[Any]] | None:
+        """The label map, with the axis order and shape of the input file or array."""
+        return None if self.voxels is None else self.scan.to_native(self.voxels)
+
+    def structure(self, name: str) -> NDArray[np.bool_]:
+        """One structure's binary mask, shaped like `mask`. It includes whatever is nested in it."""
+        voxels = self._voxels()
+        known = {name_key(label): label for label in self.labels.values()}
+        if name_key(name) not in known:
+            raise GraftsegError(f"This result has no '{name}'. It has: {', '.join(self.labels.values())}.")
+        inside = within(known[name_key(name)], self.labels.values(), self.parents)
+        return self.scan.to_native(np.isin(voxels, np.array(list(self.labels))[inside]))
+
+    def save(self, path: str | Path) -> None:
+        """Write the label map on the input's grid, as .nii, .nii.gz or .png."""
+        write_labels(self._voxels(), self.scan, Path(path))
+
+    def _voxels(self) -> NDArray[np.unsignedinteger[Any]]:
+        if self.voxels is None:
+            raise GraftsegError(f"There is no mask. {self.message}")
+        return self.voxels

@@ -1,0 +1,1 @@
+"""The model folder: its records, checked reads and atomic writes."""

@@ -1,0 +1,80 @@
+"""The plan: what was derived from an expert's data and budget. Prediction needs only its `view`."""
+
+from graftseg.recipes import Frozen
+
+
+class Window(Frozen):
+    """One fixed scale for a channel whose values mean the same in every scan, such as CT."""
+
+    low: float
+    high: float
+    centre: float
+    spread: float
+
+
+class View(Frozen):
+    """How a scan is shown to the network.
+
+    A channel with no window is scaled by each scan's own statistics. A volume is cut into slices across
+    `slice_axis` (0 axial, 1 coronal, 2 sagittal; None: as it was acquired), with pixels of `pixel_mm`, and
+    each is shown with its neighbours at `context_mm`. A picture is scaled to the area of a square of `side_px`.
+    Predictions are averaged over `flips`, each of which lists the axes to mirror (-1 across, -2 down).
+    """
+
+    windows: tuple[Window | None, ...]
+    slice_axis: int | None = None
+    pixel_mm: float | None = None
+    side_px: float | None = None
+    context_mm: tuple[float, ...] = (0.0,)
+    flips: tuple[tuple[int, ...], ...] = ((),)
+
+    @property
+    def is_for_pictures(self) -> bool:
+        return self.pixel_mm is None
+
+    @property
+    def channels(self) -> int:
+        return len(self.windows)
+
+    @property
+    def planes(self) -> int:
+        """The network's input channels: every channel of every slice shown."""
+        return self.channels * len(self.context_mm)
+
+
+class Augmentation(Frozen):
+    """`zoom` is the largest natural log of a scale factor, and `tone` scales every change of intensity."""
+
+    rotation_deg: float
+    zoom: float
+    mirror: bool
+    tone: float
+
+
+class Plan(Frozen):
+    """One of `minutes` and `steps` is the budget. `focus` is the share of crops centred on a structure."""
+
+    view: View
+    crop_px: int
+    batch: int
+    focus: float
+    augmentation: Augmentation
+    minutes: float | None
+    steps: int | None
+
+    def describe(self) -> str:
+        view = self.view
+        scale = (
+            f"pictures scaled to {view.side_px:g} px"
+            if view.is_for_pictures
+            else f"pixels of {view.pixel_mm:g} mm"
+        )
+        parts = (
+            f"{self.steps} steps" if self.steps else f"{self.minutes:g} minutes",
+            scale,
+            f"{len(view.context_mm)} slices at once" if len(view.context_mm) > 1 else None,
+            "a fixed intensity window" if any(view.windows) else "intensities scaled per scan",
+            f"batches of {self.batch} crops of {self.crop_px} px",
+            "mirrored" if self.augmentation.mirror else "never mirrored",
+        )
+        return ", ".join(filter(None, parts))

@@ -1,0 +1,113 @@
+"""The JSON in a model folder. A change here that old files fail needs a new format and a migration."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from graftseg.recipes import Architecture, Frozen, Recipe, Source
+from graftseg.store.plan import Plan
+
+FORMAT = 1
+FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
+
+Size = Literal["pixel", "slice", "field_of_view", "length"]
+
+
+class File(Frozen):
+    """A file inside the model, named after its content and never changed."""
+
+    path: Annotated[str, Field(pattern=FILE_PATTERN)]
+    sha256: str
+    size: int
+
+
+class Backbone(Frozen):
+    source: Source
+    architecture: Architecture
+    weights: File
+
+
+class Structure(Frozen):
+    """`value` is its label in the family's maps, and `data_value` was its label in the training data."""
+
+    name: str
+    value: int
+    data_value: int
+    single_piece: bool
+
+
+class Range(Frozen):
+    low: float
+    high: float
+
+
+class Acceptance(Frozen):
+    """The scans that an expert takes for its own. `sizes_mm` is empty for pictures.
+
+    `hounsfield` and `colour` are set where all its scans agreed on them.
+    """
+
+    encoder: Backbone
+    supports: File
+    threshold: float
+    hounsfield: bool | None
+    colour: bool | None
+    sizes_mm: dict[Size, Range]
+
+
+class CurvePoint(Frozen):
+    step: int
+    seconds: float
+    loss: float
+    crop_dice: float | None
+
+
+class Training(Frozen):
+    """How the expert came about. `validation_dice` is over `scored_cases` whole held-out scans."""
+
+    release: str
+    compute: str
+    seed: int
+    steps: int
+    seconds: float
+    parameters: int
+    cases: int
+    held_out_cases: int
+    scored_cases: int
+    validation_dice: dict[str, float]
+    curve: tuple[CurvePoint, ...]
+
+
+class Expert(Frozen):
+    """`parents` maps a structure to the one that it lies in; either may be an earlier expert's."""
+
+    format: Literal[1] = 1
+    name: str
+    family: str
+    stacks_on: tuple[str, ...]
+    replaces: str | None
+    structures: tuple[Structure, ...]
+    parents: dict[str, str]
+    recipe: Recipe
+    plan: Plan
+    backbone: Backbone
+    weights: File
+    acceptance: Acceptance
+    training: Training
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.weights, self.acceptance.supports, self.backbone.weights, self.acceptance.encoder.weights
+
+
+class Manifest(Frozen):
+    """`model.json`: the experts' records, oldest first."""
+
+    format: Literal[1] = 1
+    experts: tuple[File, ...] = ()
+
+
+def family_parents(family: Sequence[Expert]) -> dict[str, str]:
+    """The family's nesting. An expert only ever adds to it."""
+    return {inner: outer for expert in family for inner, outer in expert.parents.items()}

@@ -1,0 +1,28 @@
+"""What `info` reports."""
+
+from typing import Any
+
+from graftseg.store.folder import Snapshot
+from graftseg.store.records import family_parents
+
+
+def summarise(model: Snapshot) -> dict[str, Any]:
+    """The families, and each expert's whole record with the bytes of its own files."""
+    families = {expert.family: model.family(expert.family) for expert in model.experts}
+    return {
+        "format": model.manifest.format,
+        "families": [
+            {
+                "name": name,
+                "experts": [expert.name for expert in family],
+                "labels": {str(s.value): s.name for expert in family for s in expert.structures},
+                "parents": family_parents(family),
+            }
+            for name, family in families.items()
+        ],
+        "experts": [
+            expert.model_dump(mode="json")
+            | {"bytes": file.size + expert.weights.size + expert.acceptance.supports.size}
+            for file, expert in zip(model.manifest.experts, model.experts, strict=True)
+        ],
+    }
