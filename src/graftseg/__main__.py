@@ -1,0 +1,3 @@
+from graftseg.cli import main
+
+main()

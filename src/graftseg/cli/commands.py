@@ -1,0 +1,165 @@
+"""The commands and their options."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import graftseg
+from graftseg import GraftsegError, Model
+from graftseg.cli import printing
+from graftseg.store.folder import is_model
+
+app = typer.Typer(
+    help="One medical image segmentation model that keeps growing.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="The model's folder.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A folder of labelled scans, or a CSV that lists them.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
+Threads = Annotated[int | None, Option(help="The cores to use.  [default: all that are allowed]")]
+Labels = Annotated[
+    list[str] | None, Option("--label", metavar="VALUE=NAME", help="Name a label. Repeatable.")
+]
+ExpertName = Annotated[
+    str | None, Option("--expert", metavar="E", help="Use this expert, and skip the router.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def learn(
+    model: ModelFolder,
+    data: Data,
+    name: Annotated[str, Option(help="The new expert's name.")],
+    minutes: Annotated[float | None, Option(help="Wall time for the whole command.")] = None,
+    steps: Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")] = None,
+    extends: Annotated[str | None, Option(metavar="E", help="Join this expert's family.")] = None,
+    replaces: Annotated[
+        str | None, Option(metavar="E", help="Start from this expert, and take over from it.")
+    ] = None,
+    recipe: Annotated[str | None, Option(help="default, setr-moe, or a TOML file.")] = None,
+    label: Labels = None,
+    seed: int = 0,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Add an expert for a labelled data set. The first one creates the model."""
+    started = time.monotonic() - time.process_time()  # the interpreter's start-up counts too
+    expert = Model(model, device=device, threads=threads).learn(
+        data,
+        name=name,
+        minutes=minutes,
+        steps=steps,
+        extends=extends,
+        replaces=replaces,
+        recipe=recipe,
+        labels=_names(label),
+        seed=seed,
+        started=started,
+    )
+    printing.learned(expert)
+
+
+@app.command()
+def predict(
+    model: ModelFolder,
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Scans, or folders of them.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the masks and manifest.json go.")],
+    expert: ExpertName = None,
+    structures: Annotated[str | None, Option(metavar="A,B", help="Only these structures.")] = None,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Segment scans. Each finds its own experts."""
+    wanted = None if structures is None else structures.split(",")
+    outcomes = Model(model, device=device, threads=threads).predict_files(
+        inputs, out, expert=expert, structures=wanted
+    )
+    printing.predicted(outcomes, out)
+    raise typer.Exit(any(outcome.status != "ok" for outcome in outcomes))
+
+
+@app.command()
+def evaluate(
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A model, or a folder of masks that any tool made.")
+    ],
+    data: Data,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV: a row per case and structure.")] = False,
+    cases: Annotated[bool, Option("--cases", help="Add every case to the table.")] = False,
+    expert: ExpertName = None,
+    label: Labels = None,
+    tolerance: Annotated[float, Option(min=0, help="For surface Dice: mm, or pixels in a picture.")] = 2.0,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Score masks against labelled data: Dice, HD95, ASD and surface Dice."""
+    if as_json and as_csv:
+        raise GraftsegError("Give --json or --csv, not both.")
+    if is_model(model) or expert:
+        scorer = Model(model, device=device, threads=threads)
+        evaluation = scorer.evaluate(data, expert=expert, labels=_names(label), tolerance_mm=tolerance)
+    else:
+        evaluation = graftseg.evaluate_masks(model, data, labels=_names(label), tolerance_mm=tolerance)
+    if as_json:
+        print(json.dumps(evaluation.to_dict(), indent=1))
+    elif as_csv:
+        sys.stdout.write(evaluation.to_csv())
+    else:
+        printing.evaluated(evaluation, cases)
+    printing.problems(f"{case}: {reason}" for case, reason in evaluation.failures.items())
+    raise typer.Exit(bool(evaluation.failures))
+
+
+@app.command()
+def check(data: Data, label: Labels = None) -> None:
+    """Show what a data set holds, and every problem in it."""
+    survey = graftseg.check(data, labels=_names(label))
+    printing.surveyed(survey)
+    raise typer.Exit(2 if survey.problems else 0)
+
+
+@app.command()
+def info(model: ModelFolder, as_json: AsJson = False) -> None:
+    """Show a model's families, structures and experts."""
+    summary = Model(model).info()
+    if as_json:
+        print(json.dumps(summary, indent=1))
+    else:
+        printing.summarised(summary)
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the scans, model and masks in this new folder.")
+    ] = None,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Learn two tasks from synthetic scans, and show that the first is not forgotten."""
+    from graftseg.demo import run_demo
+
+    raise typer.Exit(not run_demo(out, device, threads))
+
+
+def _names(pairs: list[str] | None) -> dict[int, str]:
+    names = {}
+    for pair in pairs or ():
+        value, _, name = pair.partition("=")
+        if not value.strip().isdecimal() or not name.strip() or int(value) in names:
+            raise GraftsegError(
+                f"--label {pair}: give each label value once, with its name, as in --label 1=lesion."
+            )
+        names[int(value)] = name
+    return names

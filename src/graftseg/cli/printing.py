@@ -1,0 +1,145 @@
+"""Results as plain text: on standard output, with problems on standard error."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from graftseg.store.plan import Plan
+
+if TYPE_CHECKING:
+    from graftseg.datasets import Survey
+    from graftseg.inference.manifest import Outcome
+    from graftseg.metrics import Evaluation
+    from graftseg.store.records import Expert
+
+
+def problems(messages: Iterable[str]) -> None:
+    for message in messages:
+        print(message, file=sys.stderr)
+
+
+def learned(expert: Expert) -> None:
+    training = expert.training
+    print(
+        f"Learned '{expert.name}' from {training.cases} cases: {training.steps} steps, {training.seconds:.0f} s in all."
+    )
+    _table(
+        ("structure", "label", "validation Dice"),
+        [(s.name, s.value, training.validation_dice.get(s.name)) for s in expert.structures],
+    )
+    if training.held_out_cases:
+        print(
+            f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed."
+        )
+    else:
+        print("No case was held out for validation.")
+
+
+def predicted(outcomes: Sequence[Outcome], out: Path) -> None:
+    for outcome in outcomes:
+        if outcome.message:
+            problems(
+                [f"{outcome.input}: {outcome.status}: {outcome.message.removeprefix(f'{outcome.input}: ')}"]
+            )
+    counts = Counter(" + ".join(outcome.experts) or outcome.status for outcome in outcomes)
+    written = sum(outcome.status == "ok" for outcome in outcomes)
+    print(
+        f"Wrote {written} of {len(outcomes)} masks to {out} ({', '.join(f'{k}: {n}' for k, n in counts.items())})."
+    )
+
+
+def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
+    unit = evaluation.unit or ""
+    metrics = ("Dice", f"HD95 {unit}", f"ASD {unit}", "surface Dice")
+    if with_cases:
+        _table(
+            ("case", "structure", *metrics),
+            [(s.case, s.structure, s.dice, s.hd95, s.asd, s.surface_dice) for s in evaluation.scores],
+        )
+        print()
+    rows: list[Sequence[object]] = [
+        (s.structure, s.cases, s.dice, s.hd95, s.asd, s.surface_dice, s.missed, s.false_positive_cases)
+        for s in evaluation.structures
+    ]
+    rows.append(
+        ("mean", "", evaluation.dice, evaluation.hd95, evaluation.asd, evaluation.surface_dice, "", "")
+    )
+    _table(("structure", "cases", *metrics, "missed", "false positives"), rows)
+
+
+def surveyed(survey: Survey) -> None:
+    if survey.dataset and survey.shape_range:
+        kind = "pictures" if survey.is_picture else "volumes"
+        print(f"{survey.dataset.root}: {survey.dataset.layout}")
+        print(
+            f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)"
+        )
+        print("size:", _ranges(*survey.shape_range, axes=2 if survey.is_picture else 3))
+        if survey.spacing_range_mm:
+            print("spacing in mm:", _ranges(*survey.spacing_range_mm, axes=3))
+        counts = zip(survey.dataset.structures, survey.cases_per_structure, strict=True)
+        _table(
+            ("structure", "label", "cases"), [(s.name or "(unnamed)", s.value, count) for s, count in counts]
+        )
+    for note in survey.notes:
+        print(f"Note: {note}")
+    print(f"{len(survey.problems)} problem(s):" if survey.problems else "No problems.", flush=True)
+    problems(survey.problems)
+
+
+def summarised(summary: dict[str, Any]) -> None:
+    experts = {expert["name"]: expert for expert in summary["experts"]}
+    for family in summary["families"]:
+        print(f"Family '{family['name']}'")
+        for value, name in family["labels"].items():
+            print(
+                f"  {value:>4}  {name}"
+                + (f" (in {family['parents'][name]})" if name in family["parents"] else "")
+            )
+        for expert in map(experts.__getitem__, family["experts"]):
+            training = expert["training"]
+            facts = [
+                f"recipe {expert['recipe']['name']}",
+                f"{training['parameters']:,} parameters",
+                f"{expert['bytes'] / 1e6:.1f} MB",
+                *([f"replaces {expert['replaces']}"] if expert["replaces"] else []),
+                *([f"stacks on {' and '.join(expert['stacks_on'])}"] if expert["stacks_on"] else []),
+            ]
+            dice = (
+                f", validation Dice {fmean(scores.values()):.1f}"
+                if (scores := training["validation_dice"])
+                else ""
+            )
+            print(f"  Expert '{expert['name']}': {', '.join(facts)}")
+            print(
+                f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}"
+            )
+            print(f"    plan: {Plan.model_validate(expert['plan']).describe()}")
+
+
+def _ranges(least: Sequence[float], most: Sequence[float], axes: int) -> str:
+    """In the order X, Y, Z."""
+    ends = [dict.fromkeys(f"{end:.4g}" for end in pair) for pair in zip(least, most, strict=True)]
+    return " x ".join("-".join(pair) for pair in ends[::-1][:axes])
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Text to the left and numbers to the right. Never wrapped or cut, so that it can be piped."""
+    cells = [header, *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = ["<" if isinstance(value, str) else ">" for value in (rows[0] if rows else header)]
+    for row in cells:
+        print(
+            "  ".join(
+                f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)
+            ).rstrip()
+        )
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)

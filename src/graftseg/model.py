@@ -1,0 +1,191 @@
+"""The public API. Torch is imported by the first call that computes, so that the others answer at once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graftseg.errors import DataError, GraftsegError
+from graftseg.progress import Progress
+from graftseg.store.folder import Snapshot, is_model
+from graftseg.store.summary import summarise
+from graftseg.training.budget import Budget
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from graftseg.datasets import Survey
+    from graftseg.inference.library import Library
+    from graftseg.inference.manifest import Outcome
+    from graftseg.inference.result import Result
+    from graftseg.metrics import Evaluation
+    from graftseg.store.records import Expert
+
+Location = str | PathLike[str]
+
+
+class Model:
+    """A model folder, which its first expert creates.
+
+    `device` is "cpu", "cuda" or "cuda:N", and `threads` limits the cores. `quiet` silences the progress
+    that long work writes to standard error. Bad input raises `GraftsegError`, and changes nothing.
+    """
+
+    def __init__(
+        self, folder: Location, *, device: str | None = None, threads: int | None = None, quiet: bool = False
+    ) -> None:
+        self.folder = Path(folder)
+        self._device, self._threads, self._progress = device, threads, Progress(quiet)
+        self._library: Library | None = None
+
+    def __repr__(self) -> str:
+        return f"Model({str(self.folder)!r})"
+
+    @property
+    def experts(self) -> list[str]:
+        """The experts' names, oldest first."""
+        return [expert.name for expert in Snapshot.open(self.folder).experts] if is_model(self.folder) else []
+
+    def info(self) -> dict[str, Any]:
+        """Families, structures and experts, as values that JSON can hold."""
+        return summarise(Snapshot.open(self.folder))
+
+    def learn(
+        self,
+        data: Location,
+        *,
+        name: str,
+        minutes: float | None = None,
+        steps: int | None = None,
+        extends: str | None = None,
+        replaces: str | None = None,
+        recipe: Location | None = None,
+        labels: Mapping[int, str] | None = None,
+        seed: int = 0,
+        started: float | None = None,
+    ) -> Expert:
+        """Add an expert for the labelled scans in `data`, and return its record.
+
+        `minutes` is the wall time of the whole call, counted from `started` (a `time.monotonic()`) if that
+        is given. `steps` with `seed` repeats exactly. `labels` names structures by their value in the masks.
+        """
+        budget = Budget(minutes, steps, started or time.monotonic())
+        if not 0 <= seed < 2**63:
+            raise GraftsegError(f"--seed is {seed}. Give a whole number from 0 to {2**63 - 1}.")
+        from graftseg.store.writing import writing
+        from graftseg.training.learning import Lesson, learn
+
+        chosen = None if recipe is None else Path(recipe)
+        lesson = Lesson(Path(data), name, budget, chosen, extends, replaces, labels or {}, seed)
+        with writing(self.folder) as writer, self._computing(writer.model) as library:
+            return learn(lesson, library, writer, self._progress)
+
+    def predict(
+        self,
+        scan: Location | Sequence[Location] | ArrayLike,
+        spacing_mm: Sequence[float] | None = None,
+        *,
+        affine: ArrayLike | None = None,
+        expert: str | None = None,
+        structures: Sequence[str] | None = None,
+    ) -> Result:
+        """Segment one scan: a file, a list of its channels' files, or an array.
+
+        An array is a picture (H, W) or (H, W, C) or, given `spacing_mm` or `affine`, a volume (X, Y, Z) or
+        (X, Y, Z, C) in nibabel's order. `expert` bypasses the router, and `structures` limits the map.
+        """
+        from graftseg.inference.predicting import Predictor
+        from graftseg.scans import Scan, read_scan
+
+        if files := _paths(scan):
+            if spacing_mm is not None or affine is not None:
+                raise DataError(
+                    f"{files[0]}: a file has its own geometry. Give spacing_mm or affine only with an array."
+                )
+            loaded = read_scan(files)
+        else:
+            loaded = Scan.from_array(scan, spacing_mm, affine=affine)  # type: ignore[arg-type]
+        with self._computing() as library:
+            return Predictor(library, expert, structures).predict(loaded)
+
+    def predict_files(
+        self,
+        inputs: Location | Sequence[Location],
+        out: Location,
+        *,
+        expert: str | None = None,
+        structures: Sequence[str] | None = None,
+    ) -> list[Outcome]:
+        """Write a label map for every scan in these files and folders, and `manifest.json`, into `out`."""
+        from graftseg.inference.batch import predict_files
+        from graftseg.inference.predicting import Predictor
+
+        with self._computing() as library:
+            return predict_files(
+                Predictor(library, expert, structures), _paths(inputs), Path(out), self._progress
+            )
+
+    def evaluate(
+        self,
+        data: Location,
+        *,
+        expert: str | None = None,
+        labels: Mapping[int, str] | None = None,
+        tolerance_mm: float = 2.0,
+    ) -> Evaluation:
+        """Score the model's masks against the labels in `data`. `tolerance_mm` is surface Dice's."""
+        from graftseg.datasets import open_dataset
+        from graftseg.inference.evaluating import evaluate_model
+        from graftseg.inference.predicting import Predictor
+
+        with self._computing() as library:
+            dataset = open_dataset(Path(data), labels, library.compute.threads)
+            return evaluate_model(Predictor(library, expert), dataset, tolerance_mm, self._progress)
+
+    @contextmanager
+    def _computing(self, model: Snapshot | None = None) -> Iterator[Library]:
+        """The model as it stands now, with whatever networks earlier calls have loaded."""
+        from graftseg.devices import Compute
+        from graftseg.inference.library import Library
+
+        model = model or Snapshot.open(self.folder)
+        self._library = self._library or Library(model, Compute.choose(self._device, self._threads))
+        self._library.model = model
+        with self._library.compute.in_use():
+            yield self._library
+
+
+def check(data: Location, *, labels: Mapping[int, str] | None = None) -> Survey:
+    """What a data set holds, and every problem in it. Bad data raises nothing."""
+    from graftseg import datasets
+
+    return datasets.check(Path(data), labels)
+
+
+def evaluate_masks(
+    masks: Location,
+    data: Location,
+    *,
+    labels: Mapping[int, str] | None = None,
+    tolerance_mm: float = 2.0,
+    quiet: bool = False,
+) -> Evaluation:
+    """Score a folder of masks, which any tool may have made, against the labels in `data`."""
+    from graftseg.datasets import open_dataset
+    from graftseg.inference import evaluating
+
+    if not Path(masks).is_dir():
+        raise GraftsegError(f"{masks}: no such folder. Give a model, or a folder of masks.")
+    return evaluating.evaluate_masks(
+        Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet)
+    )
+
+
+def _paths(given: object) -> list[Path]:
+    """The paths, if one path or a list of them was given."""
+    items = given if isinstance(given, list | tuple) else [given]
+    return [Path(item) for item in items if isinstance(item, str | PathLike)]

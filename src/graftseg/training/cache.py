@@ -1,0 +1,97 @@
+"""Prepared slices on disk, so that memory does not grow with the number of cases."""
+
+import tempfile
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from graftseg.errors import GraftsegError
+from graftseg.inference.cleanup import boxes
+from graftseg.inference.slicing import Slicing, normalised
+from graftseg.scans import Scan
+from graftseg.store.plan import View
+from graftseg.training.anatomy import Coded
+
+_HEADROOM = 1.15  # kept finer than the plan's pixels, so that zooming in still finds detail
+_PLACES = 200
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One cached case, whose slices of `size_px` start at `offset`.
+
+    `table` and `drawn` are as in `Coded` and `Labels`. `places` has, for each structure that the case
+    holds, some of its voxels as rows of (slice, y, x).
+    """
+
+    offset: int
+    slicing: Slicing
+    size_px: tuple[int, int]
+    code_type: np.dtype[Any]
+    table: NDArray[np.bool_]
+    drawn: tuple[bool, ...]
+    places: dict[int, NDArray[np.uint16]]
+
+
+class SliceCache:
+    """The file has no name: it is private to the user, and gone when the process ends, however it ends."""
+
+    def __init__(self, view: View, rng: np.random.Generator) -> None:
+        self.view, self._rng = view, rng
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, scan: Scan, coded: Coded, drawn: tuple[bool, ...]) -> Entry:
+        slicing = Slicing.of(scan, self.view)
+        sides = zip(slicing.native_px, slicing.extent_px, strict=True)
+        height, width = (max(1, min(native, round(extent * _HEADROOM))) for native, extent in sides)
+        pixels = normalised(scan, self.view, slicing.axis, (height, width)).half().numpy()
+        codes = np.moveaxis(coded.codes, slicing.axis, 0)
+        for axis, side in ((1, height), (2, width)):
+            codes = codes.take(((np.arange(side) + 0.5) * codes.shape[axis] / side).astype(np.intp), axis)
+        offset = self._file.seek(0, 2)
+        try:
+            for array in (pixels, codes):
+                np.ascontiguousarray(array).tofile(self._file)
+        except OSError as error:
+            raise GraftsegError(
+                f"{tempfile.gettempdir()}: no room for the prepared scans. Free some, or set TMPDIR to another disk."
+            ) from error
+        return Entry(
+            offset, slicing, (height, width), codes.dtype, coded.table, drawn, self._places(codes, coded)
+        )
+
+    def _places(self, codes: NDArray[Any], coded: Coded) -> dict[int, NDArray[np.uint16]]:
+        places = {}
+        for structure, box in enumerate(boxes(codes, coded.groups)):
+            if box:
+                mask = coded.table[:, structure][codes[box]]
+                picked = np.unravel_index(self._rng.choice(np.flatnonzero(mask), _PLACES), mask.shape)
+                places[structure] = (np.stack(picked, 1) + [side.start for side in box]).astype(np.uint16)
+        return places
+
+    def read(self, entry: Entry, index: int, rows: slice, columns: slice) -> tuple[Tensor, NDArray[Any]]:
+        """A window of one slice: float32 (planes, h, w) with its neighbours, and its label codes (h, w)."""
+        (height, width), channels = entry.size_px, self.view.channels
+        count = (rows.stop - rows.start) * width
+
+        def window(start: int, plane: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+            self._file.seek(start + (plane * height + rows.start) * width * dtype.itemsize)
+            return np.frombuffer(self._file.read(count * dtype.itemsize), dtype).reshape(-1, width)[
+                :, columns
+            ]
+
+        half = np.dtype(np.float16)
+        shown = entry.slicing.neighbours(index, self.view)
+        planes = [window(entry.offset, z * channels + c, half) for c in range(channels) for z in shown]
+        codes_start = entry.offset + entry.slicing.count * channels * height * width * half.itemsize
+        return torch.from_numpy(np.stack(planes)).float(), window(codes_start, index, entry.code_type)

@@ -1,0 +1,79 @@
+"""An expert's support features, and the distance up to which it accepts a scan, from its own data alone."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftseg.inference.appearance import Traits, distance, feature
+from graftseg.networks.vit import VisionTransformer
+from graftseg.recipes import Matching
+from graftseg.scans import Scan
+from graftseg.store.records import Acceptance, Backbone, File, Range, Size
+
+_EXTRA_QUERIES = 32
+_DEVIATIONS = 3.8
+_USUAL_SCATTER = 0.15  # of log distances; measured on seven public sets, where it runs from 0.12 to 0.21
+_USUAL_WEIGHT = 12  # cases' worth of trust in that figure
+# Neither a set of near copies nor one of two scans shows how far the next ordinary scan may lie.
+_LEAST_THRESHOLD = 0.15
+_BLIND_THRESHOLD = 0.4
+
+
+class Calibration:
+    """Shown the training scans one by one, with each patient's first scan before anyone's second."""
+
+    def __init__(self, encoder: VisionTransformer, matching: Matching) -> None:
+        self.encoder, self.matching = encoder, matching
+        self._features: list[Tensor] = []
+        self._patients: list[str] = []
+        self._traits: list[Traits] = []
+
+    def add(self, scan: Scan, patient: str) -> None:
+        self._traits.append(Traits.of(scan))
+        if len(self._features) < self.matching.supports + _EXTRA_QUERIES:
+            self._features.append(feature(scan, self.encoder, self.matching.method))
+            self._patients.append(patient)
+
+    @property
+    def supports(self) -> Tensor:
+        return torch.stack(self._features[: self.matching.supports])
+
+    def acceptance(self, encoder: Backbone, supports: File) -> Acceptance:
+        sizes: dict[Size, list[float]] = {}
+        for traits in self._traits:
+            for name, size in traits.sizes_mm.items():
+                sizes.setdefault(name, []).append(size)
+        return Acceptance(
+            encoder=encoder,
+            supports=supports,
+            threshold=threshold(self._strangers()),
+            hounsfield=_agreed([traits.hounsfield for traits in self._traits]),
+            colour=_agreed([traits.colour for traits in self._traits]),
+            sizes_mm={name: Range(low=min(found), high=max(found)) for name, found in sizes.items()},
+        )
+
+    def _strangers(self) -> list[float]:
+        """Each scan's distance as a new patient would have it: from the supports of all other patients."""
+        supports, patients = self.supports, np.array(self._patients[: self.matching.supports])
+        return [
+            float(distance(own[None], others, self.matching.method))
+            for own, patient in zip(self._features, self._patients, strict=True)
+            if len(others := supports[torch.from_numpy(patients != patient)])
+        ]
+
+
+def threshold(distances: Sequence[float]) -> float:
+    """Far out in the upper tail of a log-normal fit. Quantiles, so that one odd scan cannot widen it."""
+    if len(distances) < 3:
+        return _BLIND_THRESHOLD
+    middle, upper = np.quantile(np.log(np.maximum(distances, 1e-6)), [0.5, 0.9])
+    count = len(distances)
+    scatter = (count * (upper - middle) / 1.28 + _USUAL_WEIGHT * _USUAL_SCATTER) / (count + _USUAL_WEIGHT)
+    return max(math.exp(middle + _DEVIATIONS * scatter * math.sqrt(1 + 1 / count)), _LEAST_THRESHOLD)
+
+
+def _agreed(answers: Sequence[bool]) -> bool | None:
+    return answers[0] if len(set(answers)) == 1 else None

@@ -1,0 +1,47 @@
+"""What a few cases show about a data set: all that the plan is made from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from graftseg.datasets import Labels, Structure
+from graftseg.inference.slicing import acquired_axis, is_hounsfield, normalised, sample
+from graftseg.scans import Geometry, Scan
+from graftseg.store.plan import View
+from graftseg.training.anatomy import Coded, Shape, measure
+
+_KEPT_VALUES = 4096
+_THUMBNAIL_PX = 16
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """One case. `values` and `labelled_values` are (channels, samples): from everywhere, and from structures."""
+
+    geometry: Geometry
+    is_picture: bool
+    axis: int
+    hounsfield: tuple[bool, ...]
+    values: NDArray[np.float32]
+    labelled_values: NDArray[np.float32]
+    thumbnail: Tensor
+    shapes: Sequence[Shape | None]
+
+    @classmethod
+    def of(cls, scan: Scan, labels: Labels, structures: Sequence[Structure]) -> "Fingerprint":
+        axis, labelled = acquired_axis(scan), labels.values > 0
+        middle = [scan.geometry.shape[axis] // 2]
+        plain = View(windows=(None,) * len(scan.pixels))
+        return cls(
+            scan.geometry,
+            scan.is_picture,
+            axis,
+            tuple(not scan.is_picture and is_hounsfield(channel) for channel in scan.pixels),
+            np.stack([sample(channel, _KEPT_VALUES) for channel in scan.pixels]),
+            np.stack([sample(channel[labelled], _KEPT_VALUES) for channel in scan.pixels]),
+            normalised(scan, plain, axis, (_THUMBNAIL_PX, _THUMBNAIL_PX), middle).mean((0, 1)),
+            measure(Coded.of(labels, structures), scan.geometry.spacing_mm),
+        )

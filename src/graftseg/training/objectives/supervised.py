@@ -1,0 +1,70 @@
+"""Learning from labels: Dice plus cross-entropy, with one sigmoid per structure."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from graftseg import recipes
+from graftseg.devices import Compute
+from graftseg.networks.segmenter import Segmenter
+from graftseg.training.sampling import Batch
+
+_PIXELS = (0, 2, 3)
+
+
+class Supervised:
+    """`seconds_per_px` is the speed of the latest validation, from which the final one is budgeted."""
+
+    def __init__(
+        self,
+        network: Segmenter,
+        draw: Callable[[], Batch],
+        held_out: Sequence[Batch],
+        weights: recipes.Objective,
+        compute: Compute,
+    ) -> None:
+        self.network, self.draw, self.weights, self.compute = network, draw, weights, compute
+        self.held_out = [batch.to(compute.device) for batch in held_out]
+        self.seconds_per_px = 0.0
+
+    def loss(self) -> Tensor:
+        batch = self.draw().to(self.compute.device)
+        return segmentation_loss(self._logits(batch), batch.targets, batch.known, self.weights)
+
+    @torch.no_grad()
+    def validate(self) -> float | None:
+        if not self.held_out:
+            return None
+        started = time.monotonic()
+        counts = [
+            _overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in self.held_out
+        ]
+        shared, predicted, labelled = torch.stack(counts).sum(0).cpu()
+        pixels = sum(batch.images[:, 0].numel() for batch in self.held_out)
+        self.seconds_per_px = (time.monotonic() - started) / pixels
+        return float((200 * shared / (predicted + labelled))[labelled > 0].mean()) if labelled.any() else None
+
+    def _logits(self, batch: Batch) -> Tensor:
+        with self.compute.autocast():
+            logits: Tensor = self.network(batch.images, batch.places)
+        return logits
+
+
+def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: recipes.Objective) -> Tensor:
+    """All are (batch, structures, H, W); `known` is 0 where a label is unknown, and may be broadcast.
+
+    Dice is over the structures that the batch holds: an absent one has no overlap to gain.
+    """
+    shared, predicted, labelled = _overlap(logits.sigmoid() * known, targets * known)
+    present = labelled > 0
+    dice = ((1 - (2 * shared + 1) / (predicted + labelled + 1)) * present).sum() / present.sum().clamp(min=1)
+    # The mean over structures thins out as they get more; their sum would drown the Dice.
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * 1.5 * logits.shape[1] ** 0.5
+    return weights.dice * dice + weights.cross_entropy * cross_entropy
+
+
+def _overlap(predicted: Tensor, labelled: Tensor) -> Tensor:
+    return torch.stack([(predicted * labelled).sum(_PIXELS), predicted.sum(_PIXELS), labelled.sum(_PIXELS)])

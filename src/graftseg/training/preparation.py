@@ -1,0 +1,105 @@
+"""The two passes over the data before training: a first look for the plan, then the cache."""
+
+from dataclasses import dataclass, field
+
+from graftseg.datasets import Case, Labels
+from graftseg.errors import DataError, GraftsegError
+from graftseg.inference.library import Library
+from graftseg.inference.routing import Match, match_all
+from graftseg.inference.slicing import misfit
+from graftseg.progress import Progress
+from graftseg.scans import Scan
+from graftseg.store.records import Expert
+from graftseg.training.anatomy import Coded, Shape, measure
+from graftseg.training.budget import Budget
+from graftseg.training.cache import Entry, SliceCache
+from graftseg.training.calibration import Calibration
+from graftseg.training.fingerprint import Fingerprint
+from graftseg.training.kinship import Kinship
+from graftseg.training.reading import Reader
+
+_FIRST_LOOK_CASES = 32
+_MEASURED_CASES = 200
+_LEAST_CASES = 5
+# Shares of the whole budget, start-up included, by which each pass should have ended.
+_FIRST_LOOK_SHARE = 0.1
+_READING_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Prepared:
+    training: list[Entry] = field(default_factory=list)
+    held_out: dict[Case, Entry] = field(default_factory=dict)
+    shapes: list[list[Shape | None]] = field(default_factory=list)
+
+
+def first_look(
+    reader: Reader, library: Library, relative: Expert | None, budget: Budget
+) -> tuple[list[Fingerprint], list[list[Match]]]:
+    """A few training cases' fingerprints, and the model's verdicts on them. `relative` must be able to read them."""
+    prints: list[Fingerprint] = []
+    verdicts: list[list[Match]] = []
+
+    def visit(case: Case, scan: Scan, labels: Labels) -> None:
+        if relative and (reason := misfit(scan, relative.plan.view)):
+            raise GraftsegError(
+                f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}."
+            )
+        each = Fingerprint.of(scan, labels, reader.dataset.structures)
+        if len(prints) < _FIRST_LOOK_CASES or any(each.shapes):
+            prints.append(each)
+            verdicts.append(match_all(scan, library))
+
+    def enough() -> bool:
+        is_late = budget.elapsed_s > budget.share_s(_FIRST_LOOK_SHARE)
+        return len(prints) >= (_LEAST_CASES if is_late else _FIRST_LOOK_CASES) and any(
+            any(p.shapes) for p in prints
+        )
+
+    reader.read(reader.training_cases, visit, enough)
+    return prints, verdicts
+
+
+def prepare(
+    reader: Reader,
+    cache: SliceCache,
+    calibration: Calibration,
+    kinship: Kinship,
+    budget: Budget,
+    progress: Progress,
+) -> Prepared:
+    """Cache every case, or as many as leave most of the budget for training."""
+    prepared = Prepared()
+
+    def count() -> int:
+        return len(prepared.training) + len(prepared.held_out)
+
+    def visit(case: Case, scan: Scan, labels: Labels) -> None:
+        if reason := misfit(scan, cache.view):
+            raise DataError(f"does not fit the plan made from the other cases: {reason}.")
+        coded = Coded.of(labels, reader.dataset.structures)
+        entry = cache.add(scan, coded, labels.drawn)
+        calibration.add(scan, case.patient)
+        if case in reader.held_out:
+            prepared.held_out[case] = entry
+        else:
+            prepared.training.append(entry)
+            kinship.add(scan, coded)
+            if entry.places and len(prepared.shapes) < _MEASURED_CASES:
+                prepared.shapes.append(measure(coded, scan.geometry.spacing_mm))
+        update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
+
+    def enough() -> bool:
+        return (
+            budget.elapsed_s > budget.share_s(_READING_SHARE)
+            and count() >= _LEAST_CASES
+            and bool(prepared.shapes)
+        )
+
+    with progress.task("Reading") as update:
+        reader.read(reader.cases, visit, enough)
+    if count() < len(reader.cases):
+        progress.say(
+            f"There was time to read {count()} of {len(reader.cases)} cases. More --minutes would use the rest."
+        )
+    return prepared

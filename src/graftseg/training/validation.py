@@ -1,0 +1,59 @@
+"""Scoring a finished expert on whole held-out scans, as `predict` would segment them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from graftseg.datasets import Case, Dataset
+from graftseg.inference.comparing import counted_as, mask_pairs
+from graftseg.inference.joining import LabelMap
+from graftseg.metrics import dice
+from graftseg.scans import Scan
+from graftseg.store.plan import View
+from graftseg.training.budget import Budget
+from graftseg.training.cache import Entry
+
+_MOST_CASES = 40
+_BUDGET_SHARE = 0.03
+_STORING_S = 2.0
+
+
+class Validation:
+    """As many held-out cases as fit in a small share of the budget."""
+
+    def __init__(self, held_out: Mapping[Case, Entry], view: View, budget: Budget) -> None:
+        self.budget = budget
+        self._pixels = {
+            case: entry.slicing.count * math.prod(entry.slicing.extent_px) * len(view.flips)
+            for case, entry in list(held_out.items())[:_MOST_CASES]
+        }
+
+    def reserve_s(self, seconds_per_px: float) -> float:
+        """The time to keep back from training, for this and for storing the expert."""
+        costs = np.cumsum([0, *self._pixels.values()]) * seconds_per_px * 1.2
+        return float(costs[costs <= self.budget.share_s(_BUDGET_SHARE)].max()) + _STORING_S
+
+    def run(
+        self,
+        dataset: Dataset,
+        names: Sequence[str],
+        parents: Mapping[str, str],
+        segment: Callable[[Scan], LabelMap],
+        seconds_per_px: float,
+    ) -> tuple[int, dict[str, float]]:
+        """The number of cases scored, and each structure's mean Dice over those that hold it."""
+        scores: dict[str, list[float]] = defaultdict(list)
+        counted = counted_as(dataset.structures, names, dict(enumerate(names, 1)), parents)
+        done = 0
+        for case, pixels in self._pixels.items():
+            if pixels * seconds_per_px > self.budget.left_s - _STORING_S:
+                break
+            scan, labels = dataset.load(case)
+            for index, predicted, reference in mask_pairs(segment(scan), counted, labels, dataset.structures):
+                if reference.any():
+                    scores[names[index]].append(dice(predicted, reference))
+            done += 1
+        return done, {name: round(fmean(scores[name]), 2) for name in names if name in scores}
