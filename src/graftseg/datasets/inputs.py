@@ -29,8 +29,11 @@ class Input:
         return [Input((path,), f"{self.name}_{number:04d}") for number, path in enumerate(self.paths)]
 
 
-def find_inputs(paths: Sequence[Path]) -> list[Input]:
-    """Every scan in these files and folders: in the order given, and sorted within a folder."""
+def find_inputs(paths: Sequence[Path], skipped: Path | None = None) -> list[Input]:
+    """Every scan in these files and folders: in the order given, and sorted within a folder.
+
+    The folder `skipped` is passed over.
+    """
     files: dict[Path, Path] = {}
     problems: list[str] = []
     for path in map(Path, paths):
@@ -38,7 +41,9 @@ def find_inputs(paths: Sequence[Path]) -> list[Input]:
             if not os.path.exists(path):  # noqa: PTH110 (never raises)
                 raise DataError(f"{path}: no such file or folder.")
             for file in list_scans(path) if path.is_dir() else [path]:
-                files.setdefault(file.parent.resolve() / file.name, file)
+                place = file.parent.resolve() / file.name
+                if not (skipped and place.is_relative_to(skipped.resolve())):
+                    files.setdefault(place, file)
         except DataError as error:
             problems.extend(error.problems)
     if not files and not problems:

@@ -12,16 +12,16 @@ from graftseg.errors import GraftsegError
 from graftseg.model import Model
 
 
-def run_demo(out: Path | None, device: str | None, threads: int | None, minutes: float = 0.5) -> bool:
+def run_demo(out: Path | None, device: str | None, threads: int | None, steps: int = 200) -> bool:
     """Whether every scan found its expert, the stranger was refused, and the first masks stayed the same."""
     if out and out.exists() and (out.is_file() or any(out.iterdir())):
         raise GraftsegError(f"{out}: this already exists. Name a new folder.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
-        return _tell(folder, Model(folder / "clinic", device=device, threads=threads), minutes)
+        return _tell(folder, Model(folder / "clinic", device=device, threads=threads), steps)
 
 
-def _tell(folder: Path, model: Model, minutes: float) -> bool:
+def _tell(folder: Path, model: Model, steps: int) -> bool:
     print("1. Making synthetic scans: heart volumes, and photographs of moles.", flush=True)
     hearts, new_hearts = write_hearts(folder / "hearts", 20, 1), write_hearts(folder / "new_hearts", 4, 2)
     moles, new_moles = write_moles(folder / "moles", 40, 3), write_moles(folder / "new_moles", 4, 4)
@@ -30,11 +30,11 @@ def _tell(folder: Path, model: Model, minutes: float) -> bool:
     Image.fromarray(np.indices((200, 200)).sum(0) // 12 % 2 == 0).save(inbox / "stripes.png")
 
     print("2. Learning hearts.", flush=True)
-    model.learn(hearts, name="heart", minutes=minutes)
+    model.learn(hearts, name="heart", steps=steps)
     before = model.predict_files(new_hearts / "imagesTr", folder / "masks_before")
 
     print("3. Learning moles, without the hearts.", flush=True)
-    model.learn(moles, name="mole", minutes=minutes)
+    model.learn(moles, name="mole", steps=steps)
 
     print("4. Predicting a mixed folder of new scans.", flush=True)
     routed = True

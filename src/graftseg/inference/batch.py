@@ -33,10 +33,7 @@ def predict_files(
 def _inputs(paths: Sequence[Path], out: Path, channels: set[int]) -> list[Input]:
     """An output folder inside an input folder holds earlier masks, not scans."""
     is_inside = not any(path.resolve().is_relative_to(out.resolve()) for path in paths)
-    skip = is_inside and read_manifest(out) is not None
-    found = [
-        i for i in find_inputs(paths) if not (skip and i.paths[0].resolve().is_relative_to(out.resolve()))
-    ]
+    found = find_inputs(paths, out if is_inside and read_manifest(out) is not None else None)
     # Numbered files are one scan's channels only if some expert takes that many.
     return [part for item in found for part in ([item] if len(item.paths) in channels else item.separately())]
 

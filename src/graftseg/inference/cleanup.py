@@ -11,7 +11,7 @@ Box = tuple[slice, ...]
 _KEPT_SHARE = 0.5  # a piece that rivals the largest may be the right one, or a true second
 
 
-def pieces(mask: NDArray[np.bool_]) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
+def pieces(mask: NDArray[np.bool_]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """A mask's connected pieces, numbered from 1, and the voxels in each. Corners connect."""
     from scipy import ndimage
 

@@ -71,13 +71,13 @@ def misfit(scan: Scan, view: View) -> str | None:
     return None
 
 
-def sample(values: NDArray[np.float32], count: int = 2**16) -> NDArray[np.float32]:
+def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float32]:
     """A fixed, even sample of the values: enough for percentiles at any size of scan."""
     flat = values.reshape(-1)
     if len(flat) <= count:
         return flat
-    # Steps of the golden ratio never fall into step with the rows.
-    return flat[(np.arange(count) * 0.6180339887498949 % 1 * len(flat)).astype(np.intp)]
+    # Steps of the golden ratio (times 2**32, wrapping) never fall into step with the rows.
+    return flat[(np.arange(count, dtype=np.uint32) * 2654435769).astype(np.int64) * len(flat) >> 32]
 
 
 def is_hounsfield(channel: NDArray[np.float32]) -> bool:

@@ -57,9 +57,9 @@ class Kinship:
         """The nesting of the new expert's structures. What the family has settled is kept, never changed."""
         names, known = self.placement.names, self.placement.known
         found = [
-            (name, names[outer])
+            (name, names[place])
             for i, name in enumerate(names)
-            if (outer := enclosing(shapes, i)) is not None
+            if (place := enclosing(shapes, i)) is not None
         ]
         shares = {pair: fmean(values) for pair, values in self._inside.items()}
         found += sorted((pair for pair in shares if shares[pair] >= _INSIDE), key=lambda pair: -shares[pair])

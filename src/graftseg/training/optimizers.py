@@ -1,4 +1,8 @@
-"""The optimisers that a recipe can name, and its learning-rate schedule."""
+"""The optimisers that a recipe can name, and its learning-rate schedule.
+
+They are not built on `torch.optim`: its first use imports the compiler, which takes seconds of a budget, and
+its Muon takes no convolutions and iterates in bf16, which crawls on most processors.
+"""
 
 import math
 from collections import defaultdict
@@ -11,40 +15,41 @@ from graftseg.recipes import Schedule
 
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-_UPDATE_RMS = 0.25  # about AdamW's, so that both take the same learning rates
+_MUON_RMS = 0.25  # about that of AdamW's steps, so that both take the same rates
 
 
-class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, with each matrix's step made near orthogonal (Jordan et al., 2024).
+class AdamW:
+    """Directions for a stack of gradients (weights, rows, columns)."""
 
-    PyTorch's own takes no convolutions and iterates in bf16, which crawls on most processors. Here
-    matrices of one shape also go through the iteration together: an expert has dozens of small ones.
-    """
+    def __init__(self, memory: float) -> None:
+        self.memory, self.steps = memory, 0
+        self.mean, self.square = torch.zeros(()), torch.zeros(())
 
-    def __init__(self, groups: list[dict[str, object]], weight_decay: float) -> None:
-        super().__init__(groups, {"weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for weight in group["params"]:
-                by_shape[weight.shape].append(weight)
-            for weights in by_shape.values():
-                gradients = torch.stack([weight.grad for weight in weights]).flatten(2)
-                momentum = self.state[weights[0]].setdefault("momentum", torch.zeros_like(gradients))
-                momentum.lerp_(gradients, 1 - _MOMENTUM)
-                steps = _orthogonal(gradients.lerp_(momentum, _MOMENTUM))
-                rate = group["lr"] * _UPDATE_RMS * max(steps.shape[1:]) ** 0.5
-                for weight, step in zip(weights, steps, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(step.reshape(weight.shape), alpha=rate)
+    def direction(self, gradients: Tensor) -> Tensor:
+        self.steps += 1
+        self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradients
+        self.square = self.memory * self.square + (1 - self.memory) * gradients.square()
+        scale = (self.square / (1 - self.memory**self.steps)).sqrt_().add_(1e-8)
+        return self.mean / (1 - _MOMENTUM**self.steps) / scale
 
 
-def _orthogonal(matrices: Tensor) -> Tensor:
+class Muon:
+    """Nesterov momentum, with each matrix's step made near orthogonal (Jordan et al., 2024)."""
+
+    def __init__(self) -> None:
+        self.mean = torch.zeros(())
+
+    def direction(self, gradients: Tensor) -> Tensor:
+        self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradients
+        return (
+            orthogonal(gradients.lerp(self.mean, _MOMENTUM)) * _MUON_RMS * math.sqrt(max(gradients.shape[1:]))
+        )
+
+
+def orthogonal(matrices: Tensor) -> Tensor:
     """(count, rows, columns), with every singular value driven towards 1."""
     if matrices.shape[1] > matrices.shape[2]:
-        return _orthogonal(matrices.mT).mT
+        return orthogonal(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ
     x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(5):
@@ -54,36 +59,41 @@ def _orthogonal(matrices: Tensor) -> Tensor:
 
 
 class Optimizer:
-    """Steps a network's trainable weights at the rate that the schedule gives for the share of work done."""
+    """Weights of one shape and rate are stepped together: an expert has dozens of small ones."""
 
     def __init__(self, network: nn.Module, schedule: Schedule) -> None:
         self.schedule = schedule
-        named = [(name, weight) for name, weight in network.named_parameters() if weight.requires_grad]
-        self.weights = [weight for _, weight in named]
-        matrices = [(name, weight) for name, weight in named if weight.ndim > 1 and name != "colours"]
-        rest = [(name, weight) for name, weight in named if name not in dict(matrices)]
-        decay = schedule.weight_decay
-        self.parts: list[torch.optim.Optimizer] = [
-            Muon(self._groups(matrices), decay)
-            if schedule.optimizer == "muon"
-            else torch.optim.AdamW(self._groups(matrices), weight_decay=decay, foreach=True),
-            torch.optim.AdamW(self._groups(rest), betas=(0.9, 0.99), weight_decay=0, foreach=True),
+        self.groups: dict[tuple[float, bool, torch.Size], list[Tensor]] = defaultdict(list)
+        for name, weight in network.named_parameters():
+            if weight.requires_grad:
+                rate = schedule.update_rate if name.startswith("backbone.") else schedule.learning_rate
+                self.groups[rate, weight.ndim > 1 and name != "colours", weight.shape].append(weight)
+        self.rules: list[AdamW | Muon] = [
+            AdamW(0.999) if schedule.optimizer == "adamw" else Muon() if is_matrix else AdamW(0.99)
+            for _, is_matrix, _ in self.groups
         ]
 
-    def _groups(self, named: Sequence[tuple[str, nn.Parameter]]) -> list[dict[str, object]]:
-        rates = {True: self.schedule.update_rate, False: self.schedule.learning_rate}
-        return [
-            {"params": [w for name, w in named if name.startswith("backbone.") == is_update], "peak": rate}
-            for is_update, rate in rates.items()
-        ]
-
+    @torch.no_grad()
     def step(self, done: float) -> None:
-        nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
-        for part in self.parts:
-            for group in part.param_groups:
-                group["lr"] = group["peak"] * rate_factor(self.schedule, done)
-            part.step()
-            part.zero_grad()
+        """`done` is the share of the work behind us. Gradients are clipped to a norm of 1, and then cleared."""
+        stacks = [_taken_gradients(weights) for weights in self.groups.values()]
+        clip = 1 / torch.stack([stack.norm() for stack in stacks]).norm().clamp(min=1)
+        for ((peak, is_matrix, _), weights), rule, stack in zip(
+            self.groups.items(), self.rules, stacks, strict=True
+        ):
+            rate = peak * rate_factor(self.schedule, done)
+            for weight, direction in zip(weights, rule.direction(stack * clip), strict=True):
+                weight.mul_(1 - rate * self.schedule.weight_decay * is_matrix)
+                weight.sub_(direction.reshape(weight.shape), alpha=rate)
+
+
+def _taken_gradients(weights: Sequence[Tensor]) -> Tensor:
+    stack = torch.stack(
+        [weight.grad.reshape(len(weight), -1) for weight in weights if weight.grad is not None]
+    )
+    for weight in weights:
+        weight.grad = None
+    return stack
 
 
 def rate_factor(schedule: Schedule, done: float) -> float:

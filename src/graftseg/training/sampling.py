@@ -63,7 +63,7 @@ class Sampler:
             entry = holders[rng.integers(len(holders))]
             index, y, x = rng.choice(entry.places[structure])
             return entry, int(index), np.array([x, y], float)
-        entry = self.entries[rng.integers(len(self.entries))]
+        entry = self.entries[int(rng.integers(len(self.entries)))]
         return entry, int(rng.integers(entry.slicing.count)), rng.random(2) * entry.size_px[::-1]
 
     def _crop(

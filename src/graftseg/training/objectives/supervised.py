@@ -1,5 +1,6 @@
 """Learning from labels: Dice plus cross-entropy, with one sigmoid per structure."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -62,7 +63,8 @@ def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: r
     present = labelled > 0
     dice = ((1 - (2 * shared + 1) / (predicted + labelled + 1)) * present).sum() / present.sum().clamp(min=1)
     # The mean over structures thins out as they get more; their sum would drown the Dice.
-    cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * 1.5 * logits.shape[1] ** 0.5
+    scale = 1.5 * math.sqrt(logits.shape[1])
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * scale
     return weights.dice * dice + weights.cross_entropy * cross_entropy
 
 

@@ -1,0 +1,60 @@
+import shutil
+
+import pytest
+
+from graftseg import Model
+from graftseg.demo.phantoms import write_hearts, write_moles
+
+
+@pytest.fixture(scope="session")
+def hearts(tmp_path_factory):
+    return write_hearts(tmp_path_factory.mktemp("hearts"), 10, seed=1, side=64, slices=3)
+
+
+@pytest.fixture(scope="session")
+def new_hearts(tmp_path_factory):
+    return write_hearts(tmp_path_factory.mktemp("new_hearts"), 3, seed=2, side=64, slices=3)
+
+
+@pytest.fixture(scope="session")
+def moles(tmp_path_factory):
+    return write_moles(tmp_path_factory.mktemp("moles"), 12, seed=3, side=64)
+
+
+@pytest.fixture(scope="session")
+def new_moles(tmp_path_factory):
+    return write_moles(tmp_path_factory.mktemp("new_moles"), 3, seed=4, side=64)
+
+
+@pytest.fixture(scope="session")
+def heart_scan(new_hearts):
+    return new_hearts / "imagesTr" / "heart_200_0000.nii.gz"
+
+
+@pytest.fixture(scope="session")
+def heart_model(tmp_path_factory, hearts):
+    """Shared by all tests, so only to be read."""
+    model = Model(tmp_path_factory.mktemp("models") / "heart", quiet=True)
+    model.learn(hearts, name="heart", steps=80)
+    return model
+
+
+@pytest.fixture(scope="session")
+def clinic(tmp_path_factory, heart_model, moles):
+    """Hearts, then moles. Only to be read."""
+    model = Model(
+        shutil.copytree(heart_model.folder, tmp_path_factory.mktemp("models") / "clinic"), quiet=True
+    )
+    model.learn(moles, name="mole", steps=60)
+    return model
+
+
+@pytest.fixture
+def model(tmp_path, heart_model):
+    """A copy of the heart model, for a test to change."""
+    return Model(shutil.copytree(heart_model.folder, tmp_path / "model"), quiet=True)
+
+
+@pytest.fixture
+def contents():
+    return lambda folder: {p.relative_to(folder): p.is_file() and p.read_bytes() for p in folder.rglob("*")}

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from torch.nn import functional as F
+
+from graftseg.inference.appearance import distance
+from graftseg.inference.cleanup import drop_strays
+from graftseg.inference.joining import join
+from graftseg.inference.nesting import ancestors
+from graftseg.inference.tiling import tiled_logits
+from graftseg.networks.vit import even_places
+
+PARENTS = {"tumour": "liver", "necrosis": "tumour"}
+VALUES = {"liver": 6, "spleen": 1, "tumour": 300, "necrosis": 7, "kidney": 2}
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    st.permutations(list(VALUES)),
+    st.integers(1, 4),
+    arrays(np.uint8, (2, 1, 4, 6), elements=st.integers(0, 9)),
+)
+def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cut, draws):
+    experts = [names[:cut], names[cut:]]
+    maps = [(own, draw % (len(own) + 1)) for own, draw in zip(experts, draws, strict=True)]
+    before = join(maps[:1], experts[:1], VALUES, PARENTS)
+    after = join(maps, experts, VALUES, PARENTS)
+    name_of = {0: None} | {value: name for name, value in VALUES.items()}
+    for old, new, drawn in zip(before.flat, after.flat, maps[1][1].flat, strict=True):
+        claim = [None, *experts[1]][drawn]
+        wins = not old or name_of[old] in ancestors(claim, PARENTS)
+        assert name_of[new] == (claim if wins else name_of[old])
+
+
+def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
+    maps = [(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
+    assert join(maps, [["liver"]], {"liver": 6}, PARENTS).tolist() == [[[0, 6, 6, 0]]]
+
+
+def test_strays_go_while_a_rival_piece_and_scattered_lesions_stay():
+    labels = np.array([[[1, 1, 2, 1, 1, 1, 0, 1, 2, 0, 1, 1, 1, 0, 3, 3, 3, 0, 3]]], np.uint8)
+    drop_strays(labels, [np.array([1, 2])])
+    assert labels.ravel().tolist() == [1, 1, 2, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 0, 3, 3, 3, 0, 3]
+
+
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 29), (61, 50)])
+def test_tiles_leave_no_seam_and_keep_their_places(tokens):
+    def network(images, places):
+        assert max(places.shape[1:3]) <= 28
+        return F.avg_pool2d(images, 9, 1, 4) + F.interpolate(places.permute(0, 3, 1, 2), scale_factor=16)
+
+    slices = torch.randn(1, 2, *(16 * count for count in tokens))
+    positions = F.interpolate(even_places(*tokens).permute(2, 0, 1)[None], scale_factor=16)
+    torch.testing.assert_close(tiled_logits(network, slices), F.avg_pool2d(slices, 9, 1, 4) + positions)
+
+
+def test_the_spread_distance_is_a_mahalanobis_distance_with_a_ridge():
+    torch.manual_seed(0)
+    supports, features = torch.randn(6, 10).double(), torch.randn(3, 10).double()
+    centred, offsets = supports - supports.mean(0), features - supports.mean(0)
+    metric = torch.linalg.inv(torch.eye(10) + centred.T @ centred / (0.3 * centred.square().sum(1).mean()))
+    torch.testing.assert_close(
+        distance(features, supports, "spread"), ((offsets @ metric) * offsets).sum(1).sqrt()
+    )

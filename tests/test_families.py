@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+from variants import HEART, derive
+
+from graftseg import GraftsegError, Model
+
+
+def _core(image, labels):
+    """A dark spot in the middle of the left ventricle."""
+    depth = np.dstack([ndimage.distance_transform_edt(plane == 3) for plane in np.moveaxis(labels, 2, 0)])
+    core = depth > 0.5 * depth.max((0, 1))
+    return np.where(core, image * 0.6, image), core
+
+
+def test_learning_that_would_change_no_mask_stops_and_names_replaces(model, hearts, tmp_path):
+    respelled = derive(hearts, tmp_path / "data", {"Right Ventricle": 1, "MYOCARDIUM": 2, "leftventricle": 3})
+    with pytest.raises(GraftsegError, match=r"no mask would change.*--replaces heart"):
+        model.learn(respelled, name="again", steps=1)
+
+
+def test_a_second_hospital_is_served_by_its_replacement_and_the_first_is_left_alone(
+    model, hearts, new_hearts, heart_scan, tmp_path
+):
+    def inverted(image, labels):
+        return image.max() - image, labels
+
+    train, test = (derive(data, tmp_path / data.name, HEART, inverted) for data in (hearts, new_hearts))
+    before, poor = model.predict(heart_scan).mask, model.evaluate(test, expert="heart").dice
+    model.learn(train, name="other", replaces="heart", steps=60)
+    assert model.evaluate(test).dice > max(poor + 20, 70)
+    assert model.predict(test / "imagesTr" / heart_scan.name).experts == ("other",)
+    assert np.array_equal(model.predict(heart_scan).mask, before)
+
+
+def test_training_further_starts_from_the_weights_and_takes_over(model, hearts, new_hearts, heart_scan):
+    model.learn(hearts, name="heart2", replaces="heart", steps=10)
+    assert model.predict(heart_scan).experts == ("heart2",)
+    assert model.evaluate(new_hearts).dice > 75
+
+
+@pytest.mark.parametrize("order", [("organ", "spot"), ("spot", "organ")])
+def test_the_inner_structure_wins_in_either_order(order, hearts, new_hearts, heart_scan, tmp_path):
+    data = {
+        "organ": derive(hearts, tmp_path / "organ", {"organ": 1}, lambda i, v: (_core(i, v)[0], v > 1)),
+        "spot": derive(hearts, tmp_path / "spot", {"spot": 1}, _core),
+    }
+    scan = derive(new_hearts, tmp_path / "new", {"spot": 1}, _core) / "imagesTr" / heart_scan.name
+    model = Model(tmp_path / "m", quiet=True)
+    for name in order:
+        model.learn(data[name], name=name, steps=60)
+    result, spot = model.predict(scan), model.predict(scan, expert="spot").mask > 0
+    assert result.labels == dict(enumerate(order, 1))
+    assert result.parents == {"spot": "organ"}
+    assert spot.any() and np.array_equal(result.structure("spot"), spot)
+    assert result.structure("organ").sum() > 4 * spot.sum()
+    assert model.predict(scan, structures=["Spot"]).experts == ("spot",)
+    assert model.evaluate(data["organ"]).dice > 88
