@@ -107,7 +107,7 @@ def test_a_model_holds_no_pixels_or_file_names(clinic, hearts, moles):
             == (expert["training"]["parameters"])
         )
         supports = load_file(clinic.folder / expert["acceptance"]["supports"]["path"])
-        assert [array.shape[1:] for array in supports.values()] == [(768,)]
+        assert [array.shape[1:] for array in supports.values()] == [(384,)]
 
 
 def test_a_moved_model_predicts_and_learns_with_no_network_cache_or_old_data(

@@ -54,7 +54,9 @@ def test_tiles_leave_no_seam_and_keep_their_places(tokens):
 
     slices = torch.randn(1, 2, *(16 * count for count in tokens))
     positions = F.interpolate(even_places(*tokens).permute(2, 0, 1)[None], scale_factor=16)
-    torch.testing.assert_close(tiled_logits(network, slices), F.avg_pool2d(slices, 9, 1, 4) + positions)
+    torch.testing.assert_close(
+        tiled_logits(network, slices, even_places(*tokens)), F.avg_pool2d(slices, 9, 1, 4) + positions
+    )
 
 
 def test_the_spread_distance_is_a_mahalanobis_distance_with_a_ridge():

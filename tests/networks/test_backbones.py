@@ -65,8 +65,6 @@ def test_the_papers_router_works_with_clip(clip, tmp_path, moles):
 
 
 def test_unusable_backbones_are_named(clip, tmp_path):
-    with pytest.raises(GraftsegError, match="has 2 blocks, and the recipe asks for 3"):
-        fetch(Source(name=str(tmp_path), blocks=3))
     (tmp_path / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(GraftsegError, match="not a readable backbone"):
         fetch(Source(name=str(tmp_path)))

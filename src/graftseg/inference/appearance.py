@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.inference.slicing import acquired_axis, is_hounsfield, normalised
+from graftseg.inference.slicing import acquired_axis, is_hounsfield, normalised, sample
 from graftseg.networks.vit import VisionTransformer, even_places
 from graftseg.scans import Scan
 from graftseg.store.plan import View, Window
@@ -15,10 +16,12 @@ from graftseg.store.records import Size
 
 # Stored supports were made with these values, so changing one needs a new method name in the recipe.
 _DEPTHS = (0.3, 0.5, 0.7)
+_SIDE_PX = 224
 _TOKENS = 8
+_BLANK = 0.03
 _SOFT_TISSUE = Window(low=-125, high=275, centre=20, spread=100)
-_CLASS_WEIGHT = 8  # the class token of an early block varies this much less than the mean token
 _RIDGE = 0.3
+_GREY = 0.02  # JPEG's tints and a scanner's coloured captions do not make a colour picture
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Traits:
     @classmethod
     def of(cls, scan: Scan) -> "Traits":
         if scan.is_picture:
-            return cls(False, len(scan.pixels) > 1, {})
+            values = np.stack([sample(channel) for channel in scan.pixels])
+            return cls(False, bool(np.quantile(np.ptp(values, 0), 0.8) > _GREY * np.ptp(values)), {})
         axis = acquired_axis(scan)
         spacing, shape = list(scan.geometry.spacing_mm), list(scan.geometry.shape)
         gap, count = spacing.pop(axis), shape.pop(axis)
@@ -41,25 +45,45 @@ class Traits:
         return cls(is_hounsfield(scan.pixels[0]), False, sizes)
 
 
-def feature(scan: Scan, encoder: VisionTransformer, method: str) -> Tensor:
-    """One vector for the scan, from the frozen encoder in float32. It is the same for every expert."""
+def thumbnails(scan: Scan) -> Tensor:
+    """(slices, 3, side, side): up to three slices, with blank borders cut off. The same for every expert."""
+    axis = acquired_axis(scan)
+    count, *size = np.moveaxis(scan.pixels[0], axis, 0).shape
+    indices = sorted({int(depth * count) for depth in _DEPTHS})
+    windows = (_SOFT_TISSUE if not scan.is_picture and is_hounsfield(c) else None for c in scan.pixels)
+    height, width = (min(side, _SIDE_PX * 3 // 2) for side in size)
+    slices = normalised(scan, View(windows=tuple(windows)), axis, (height, width), indices)
+    peaks = slices.amax((0, 1))
+    filled = peaks >= peaks.min().lerp(peaks.max(), _BLANK)
+    if peaks.min() <= slices.min().lerp(slices.max(), _BLANK):
+        rows, columns = (
+            slice(found[0], found[-1] + 1) for found in (filled.any(d).nonzero() for d in (1, 0))
+        )
+        slices = slices[..., rows, columns]
+    coloured = F.adaptive_avg_pool3d(slices[:, None], (3, *slices.shape[2:]))[:, 0]
+    return resized(coloured, _SIDE_PX)
+
+
+def resized(images: Tensor, side_px: int) -> Tensor:
+    return F.interpolate(images, (side_px, side_px), mode="bilinear", antialias=True)
+
+
+def feature(images: Tensor, encoder: VisionTransformer, method: str) -> Tensor:
+    """One vector for a scan's thumbnails, from the frozen encoder in float32."""
     shape = encoder.architecture
     tokens = _TOKENS if method == "spread" else min(shape.grid, 16)
-    axis = acquired_axis(scan)
-    indices = sorted({int(depth * scan.geometry.shape[axis]) for depth in _DEPTHS})
-    windows = (_SOFT_TISSUE if not scan.is_picture and is_hounsfield(c) else None for c in scan.pixels)
-    side = tokens * shape.patch_px
-    thumbnails = normalised(scan, View(windows=tuple(windows)), axis, (side, side), indices)
-    coloured = F.adaptive_avg_pool3d(thumbnails[:, None], (3, side, side))[:, 0]
-    places = even_places(tokens, tokens).expand(len(indices), -1, -1, -1)
+    coloured = resized(images, tokens * shape.patch_px)
+    places = even_places(tokens, tokens).expand(len(images), -1, -1, -1)
     device = encoder.class_token.device
     with torch.no_grad():
         (out,) = encoder(coloured.to(device), places.to(device), [shape.blocks])
-        if method == "nearest":
-            return F.normalize(encoder.output_norm(out[:, 0]).mean(0), dim=0).cpu()
-    out = F.layer_norm(out, out.shape[-1:]).cpu()
-    first, rest = F.normalize(out[:, 0].mean(0), dim=0), F.normalize(out[:, 1:].mean((0, 1)), dim=0)
-    return torch.cat([first * _CLASS_WEIGHT, rest])
+        # Early blocks' class token says little, and its rare extremes would force a wide threshold.
+        pooled = (
+            encoder.output_norm(out[:, :1])
+            if method == "nearest"
+            else F.layer_norm(out[:, 1:], out.shape[-1:])
+        )
+    return F.normalize(pooled.mean((0, 1)), dim=0).cpu()
 
 
 def distance(features: Tensor, supports: Tensor, method: str) -> Tensor:

@@ -20,7 +20,7 @@ class Library:
     def __init__(self, model: Snapshot, compute: Compute) -> None:
         self.model, self.compute = model, compute
         self._tensors: dict[File, dict[str, Tensor]] = {}
-        self._encoders: dict[File, VisionTransformer] = {}
+        self._encoders: dict[Backbone, VisionTransformer] = {}
         self._networks: dict[File, Segmenter] = {}
 
     def tensors(self, file: File) -> dict[str, Tensor]:
@@ -29,14 +29,12 @@ class Library:
         return self._tensors[file]
 
     def pretrained(self, backbone: Backbone) -> Pretrained:
-        return Pretrained(backbone.architecture, self.tensors(backbone.weights))
+        return Pretrained.within(backbone.architecture, self.tensors(backbone.weights))
 
     def encoder(self, backbone: Backbone) -> VisionTransformer:
-        if backbone.weights not in self._encoders:
-            self._encoders[backbone.weights] = VisionTransformer(self.pretrained(backbone)).to(
-                self.compute.device
-            )
-        return self._encoders[backbone.weights]
+        if backbone not in self._encoders:
+            self._encoders[backbone] = VisionTransformer(self.pretrained(backbone)).to(self.compute.device)
+        return self._encoders[backbone]
 
     def stack(self, names: Sequence[str]) -> list[Mapping[str, Tensor]]:
         return [self.tensors(self.model.expert(name).weights) for name in names]

@@ -10,22 +10,22 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from graftseg.inference.appearance import Traits, distance, feature
+from graftseg.inference.appearance import Traits, distance, feature, thumbnails
 from graftseg.inference.library import Library
 from graftseg.inference.slicing import misfit
 from graftseg.scans import Scan
-from graftseg.store.records import Acceptance, Expert, File, Size
+from graftseg.store.records import Acceptance, Backbone, Expert, Size
 
-# The factor by which a size may fall below, and rise above, all of an expert's scans at no cost. A finer or
-# shorter scan of the same kind is ordinary; a coarser, longer, wider or narrower one hints at another protocol.
+# The factor by which a size may fall below, and rise above, all of an expert's scans at no cost. A finer
+# scan of the same kind is ordinary; a coarser one, or one that covers more or less, hints at another protocol.
 _SLACK: dict[Size, tuple[float, float]] = {
     "pixel": (4, 2),
     "slice": (math.inf, 2),
-    "field_of_view": (1.25, 1.25),
-    "length": (math.inf, 1.25),
+    "field_of_view": (1.25, 1.5),
+    "length": (1.25, 1.25),
 }
+_MOST_FOR_A_PART = 1.4  # a few slices of a known kind of scan are still of that kind
 _OTHER_MODALITY = 2.0
-_OTHER_COLOUR = 1.25
 _CLEARLY_NEARER = 0.8
 
 
@@ -48,16 +48,16 @@ class Match:
 def match_all(scan: Scan, library: Library) -> list[Match]:
     """Every expert's verdict, oldest first. Experts with one encoder share one pass through it."""
     traits = Traits.of(scan)
-    features: dict[tuple[File, str], Tensor] = {}
+    features: dict[tuple[Backbone, str], Tensor] = {}
     matches = []
     for expert in library.model.experts:
         if misfit(scan, expert.plan.view):
             matches.append(Match(expert, math.inf))
             continue
         acceptance, method = expert.acceptance, expert.recipe.router.method
-        key = acceptance.encoder.weights, method
+        key = acceptance.encoder, method
         if key not in features:
-            features[key] = feature(scan, library.encoder(acceptance.encoder), method)
+            features[key] = feature(thumbnails(scan), library.encoder(acceptance.encoder), method)
         looks = distance(features[key][None], library.tensors(acceptance.supports)["supports"], method)
         matches.append(Match(expert, float(looks) * penalty(traits, acceptance)))
     return matches
@@ -69,12 +69,15 @@ def penalty(traits: Traits, acceptance: Acceptance) -> float:
     if acceptance.hounsfield not in (None, traits.hounsfield):
         factor *= _OTHER_MODALITY
     if acceptance.colour not in (None, traits.colour):
-        factor *= _OTHER_COLOUR
+        factor *= _OTHER_MODALITY
     for name, size in traits.sizes_mm.items():
         # CT runs as far along the body as the question needs, so its length says nothing of its kind.
         if (known := acceptance.sizes_mm.get(name)) and not (name == "length" and traits.hounsfield):
             below, above = _SLACK[name]
-            factor *= math.sqrt(max(1, known.low / size / below, size / known.high / above))
+            small, large = (
+                math.sqrt(max(1, x)) for x in (known.low / size / below, size / known.high / above)
+            )
+            factor *= large * (min(small, _MOST_FOR_A_PART) if name == "length" else small)
     return factor
 
 

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from graftseg.networks.segmenter import STRIDE, Segmenter
-from graftseg.networks.vit import even_places
 
 _TILE_TOKENS = 28  # attention's cost grows with the square of a tile's area
 _MARGIN_TOKENS = 2
 
 
-def tiled_logits(network: Segmenter, slices: Tensor) -> Tensor:
-    """Slices (batch, planes, H, W), with sides that are multiples of 16, to logits (batch, structures, H, W)."""
-    rows, columns = (side // STRIDE for side in slices.shape[2:])
-    places = even_places(rows, columns).to(slices.device).expand(len(slices), -1, -1, -1)
+def tiled_logits(network: Segmenter, slices: Tensor, places: Tensor) -> Tensor:
+    """Slices (batch, planes, H, W) and their places (H / 16, W / 16, 2) to logits (batch, structures, H, W)."""
+    rows, columns, _ = places.shape
+    places = places.expand(len(slices), -1, -1, -1)
     strips = []
     for seen_rows, kept_rows in _spans(rows):
         tiles = []

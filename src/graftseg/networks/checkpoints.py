@@ -71,7 +71,8 @@ def fetch(source: Source) -> Pretrained:
                 "Name a DINOv2, ViT or CLIP model in the recipe."
             )
         with safe_open(weights_file, "pt") as file:
-            return _convert(file, _NAMINGS[config["model_type"]], config.get("vision_config", config), source)
+            whole = _convert(file, _NAMINGS[config["model_type"]], config.get("vision_config", config))
+        return whole.first(source.blocks)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise GraftsegError(
             f"{source.name}: not a readable backbone ({error}). It needs the config.json and "
@@ -98,7 +99,7 @@ def _locate(source: Source, file: str) -> Path:
         ) from error
 
 
-def _convert(file: Any, naming: _Naming, config: dict[str, Any], source: Source) -> Pretrained:
+def _convert(file: Any, naming: _Naming, config: dict[str, Any]) -> Pretrained:
     stored = {key.removeprefix(naming.prefix): key for key in file.keys()}  # noqa: SIM118
 
     def read(name: str, default: Tensor | None = None) -> Tensor:
@@ -107,10 +108,6 @@ def _convert(file: Any, naming: _Naming, config: dict[str, Any], source: Source)
         tensor: Tensor = file.get_tensor(stored[name])
         return tensor.float()
 
-    available = config["num_hidden_layers"]
-    blocks = source.blocks or available
-    if blocks > available:
-        raise GraftsegError(f"{source.name} has {available} blocks, and the recipe asks for {blocks}.")
     patch = read(f"{naming.patch}.weight")
     width = len(patch)
     positions = read(naming.positions).reshape(-1, width)
@@ -124,6 +121,7 @@ def _convert(file: Any, naming: _Naming, config: dict[str, Any], source: Source)
     modules = {"output_norm": naming.output_norm}
     if naming.input_norm:
         modules["input_norm"] = naming.input_norm
+    blocks = config["num_hidden_layers"]
     for index in range(blocks):
         ours, theirs = f"blocks.{index}", f"{naming.block}.{index}"
         modules |= {f"{ours}.{a}": f"{theirs}.{b}" for a, b in zip(_ROLES, naming.roles, strict=True)}

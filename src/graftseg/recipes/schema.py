@@ -14,7 +14,10 @@ class Frozen(BaseModel):
 
 
 class Source(Frozen):
-    """A pretrained transformer: a hub model at a pinned `revision` or, with none, a folder."""
+    """A pretrained transformer: a hub model at a pinned `revision` or, with none, a folder.
+
+    At most its first `blocks` are used.
+    """
 
     name: str
     revision: Annotated[str, Field(pattern="^[0-9a-f]{40}$")] | None = None
@@ -71,10 +74,14 @@ class Schedule(Frozen):
 
 
 class Matching(Frozen):
-    """How scans are matched to an expert's supports. No `encoder`: the backbone."""
+    """How scans are matched to an expert's supports.
+
+    With no `encoder`, features come from the backbone's first `backbone_blocks`.
+    """
 
     supports: Annotated[int, Field(ge=2, le=1024)]
     method: Literal["spread", "nearest"]
+    backbone_blocks: PositiveInt
     encoder: Source | None = None
 
 

@@ -12,6 +12,13 @@ class Window(Frozen):
     spread: float
 
 
+class Locating(Frozen):
+    """Compact organs are first found on slices `gap_mm` apart, then drawn in a window of at least `window_px`."""
+
+    gap_mm: float
+    window_px: int
+
+
 class View(Frozen):
     """How a scan is shown to the network.
 
@@ -27,6 +34,7 @@ class View(Frozen):
     side_px: float | None = None
     context_mm: tuple[float, ...] = (0.0,)
     flips: tuple[tuple[int, ...], ...] = ((),)
+    locating: Locating | None = None
 
     @property
     def is_for_pictures(self) -> bool:
@@ -73,6 +81,7 @@ class Plan(Frozen):
             f"{self.steps} steps" if self.steps else f"{self.minutes:g} minutes",
             scale,
             f"{len(view.context_mm)} slices at once" if len(view.context_mm) > 1 else None,
+            "located first" if view.locating else None,
             "a fixed intensity window" if any(view.windows) else "intensities scaled per scan",
             f"batches of {self.batch} crops of {self.crop_px} px",
             "mirrored" if self.augmentation.mirror else "never mirrored",

@@ -23,6 +23,8 @@ class File(Frozen):
 
 
 class Backbone(Frozen):
+    """`source` describes the file, and `architecture` the first blocks of it that are used."""
+
     source: Source
     architecture: Architecture
     weights: File

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftseg.inference.appearance import Traits, distance, feature
+from graftseg.inference.appearance import Traits, distance, feature, resized, thumbnails
 from graftseg.networks.vit import VisionTransformer
 from graftseg.recipes import Matching
 from graftseg.scans import Scan
 from graftseg.store.records import Acceptance, Backbone, File, Range, Size
 
 _EXTRA_QUERIES = 32
+_MOST_THUMBNAILS = 240
+_RETAKEN_CASES = 4
 _DEVIATIONS = 3.8
 _USUAL_SCATTER = 0.15  # of log distances; measured on seven public sets, where it runs from 0.12 to 0.21
 _USUAL_WEIGHT = 12  # cases' worth of trust in that figure
@@ -27,19 +29,27 @@ class Calibration:
 
     def __init__(self, encoder: VisionTransformer, matching: Matching) -> None:
         self.encoder, self.matching = encoder, matching
-        self._features: list[Tensor] = []
-        self._patients: list[str] = []
+        self._queries: list[tuple[str, Tensor]] = []
+        self._supports: list[tuple[str, Tensor]] = []
         self._traits: list[Traits] = []
+        self._thumbnails = 0
 
     def add(self, scan: Scan, patient: str) -> None:
         self._traits.append(Traits.of(scan))
-        if len(self._features) < self.matching.supports + _EXTRA_QUERIES:
-            self._features.append(feature(scan, self.encoder, self.matching.method))
-            self._patients.append(patient)
+        number, method = len(self._queries), self.matching.method
+        if number >= self.matching.supports + _EXTRA_QUERIES or self._thumbnails >= _MOST_THUMBNAILS:
+            return
+        images = thumbnails(scan)
+        self._thumbnails += len(images)
+        self._queries.append((patient, feature(images, self.encoder, method)))
+        if number < self.matching.supports:
+            self._supports.append(self._queries[-1])
+        if number < _RETAKEN_CASES and method == "spread":
+            self._supports += [(patient, feature(each, self.encoder, method)) for each in _retakes(images)]
 
     @property
     def supports(self) -> Tensor:
-        return torch.stack(self._features[: self.matching.supports])
+        return torch.stack([own for _, own in self._supports])
 
     def acceptance(self, encoder: Backbone, supports: File) -> Acceptance:
         sizes: dict[Size, list[float]] = {}
@@ -57,12 +67,20 @@ class Calibration:
 
     def _strangers(self) -> list[float]:
         """Each scan's distance as a new patient would have it: from the supports of all other patients."""
-        supports, patients = self.supports, np.array(self._patients[: self.matching.supports])
+        supports, patients = self.supports, np.array([patient for patient, _ in self._supports])
         return [
             float(distance(own[None], others, self.matching.method))
-            for own, patient in zip(self._features, self._patients, strict=True)
+            for patient, own in self._queries
             if len(others := supports[torch.from_numpy(patients != patient)])
         ]
+
+
+def _retakes(images: Tensor) -> list[Tensor]:
+    """Blurred, noisy, closer and turned: as supports, these show which differences do not make another kind."""
+    side = images.shape[-1]
+    noise = torch.randn(len(images), 1, side, side, generator=torch.Generator().manual_seed(0))
+    inner = slice(side // 8, -side // 8)
+    return [resized(images, side // 4), images + 0.2 * noise, images[..., inner, inner], images.mT]
 
 
 def threshold(distances: Sequence[float]) -> float:

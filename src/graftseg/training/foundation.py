@@ -9,7 +9,7 @@ from graftseg.inference.library import Library
 from graftseg.networks.checkpoints import fetch
 from graftseg.networks.vit import Pretrained
 from graftseg.recipes import Recipe, Source
-from graftseg.store.records import Backbone
+from graftseg.store.records import Backbone, Expert
 from graftseg.store.writing import Writer
 
 
@@ -18,29 +18,44 @@ class Foundation:
     record: Backbone
     pretrained: Pretrained
 
-    @classmethod
-    def stored(cls, record: Backbone, library: Library) -> "Foundation":
-        return cls(record, library.pretrained(record))
+    def first(self, blocks: int | None) -> "Foundation":
+        cut = self.pretrained.first(blocks)
+        return Foundation(self.record.model_copy(update={"architecture": cut.architecture}), cut)
 
-    @classmethod
-    def of(cls, source: Source, library: Library, writer: Writer) -> "Foundation":
-        """A fetched backbone is staged into the model, which then needs neither hub nor folder again."""
-        for expert in library.model.experts:
-            for record in (expert.backbone, expert.acceptance.encoder):
-                if source.revision and record.source == source:
-                    return cls.stored(record, library)
-        pretrained, source = fetch(source), _anonymous(source)
-        file = writer.stage(
-            "backbones", Path(source.name).name, ".safetensors", save(dict(pretrained.weights))
+
+def foundations(
+    recipe: Recipe, replaces: Expert | None, library: Library, writer: Writer
+) -> tuple[Foundation, Foundation]:
+    """The backbone, and the router's encoder. Where they are one network, they share one file."""
+    if replaces:
+        backbone, encoder = replaces.backbone, replaces.acceptance.encoder
+        return Foundation(backbone, library.pretrained(backbone)), Foundation(
+            encoder, library.pretrained(encoder)
         )
-        return cls(Backbone(source=source, architecture=pretrained.architecture, weights=file), pretrained)
+    if recipe.router.encoder:
+        return _obtain(recipe.backbone, library, writer), _obtain(recipe.router.encoder, library, writer)
+    blocks, router_blocks = recipe.backbone.blocks, recipe.router.backbone_blocks
+    both = _obtain(
+        recipe.backbone.model_copy(update={"blocks": blocks and max(blocks, router_blocks)}), library, writer
+    )
+    return both.first(blocks), both.first(router_blocks)
+
+
+def _obtain(source: Source, library: Library, writer: Writer) -> Foundation:
+    """A fetched backbone is staged into the model, which then needs neither hub nor folder again."""
+    records = (record for e in library.model.experts for record in (e.backbone, e.acceptance.encoder))
+    if stored := [record for record in records if source.revision and record.source == source]:
+        whole = max(stored, key=lambda record: record.architecture.blocks)
+        return Foundation(whole, library.pretrained(whole))
+    pretrained, source = fetch(source), _anonymous(source)
+    file = writer.stage("backbones", Path(source.name).name, ".safetensors", save(dict(pretrained.weights)))
+    return Foundation(Backbone(source=source, architecture=pretrained.architecture, weights=file), pretrained)
 
 
 def without_paths(recipe: Recipe) -> Recipe:
     """The recipe as it is stored: a model tells nothing of the folders on the machine that made it."""
-    router = recipe.router.model_copy(
-        update={"encoder": recipe.router.encoder and _anonymous(recipe.router.encoder)}
-    )
+    encoder = recipe.router.encoder and _anonymous(recipe.router.encoder)
+    router = recipe.router.model_copy(update={"encoder": encoder})
     return recipe.model_copy(update={"backbone": _anonymous(recipe.backbone), "router": router})
 
 

@@ -27,7 +27,7 @@ from graftseg.training.anatomy import is_single_piece
 from graftseg.training.budget import Budget
 from graftseg.training.cache import SliceCache
 from graftseg.training.calibration import Calibration
-from graftseg.training.foundation import Foundation, without_paths
+from graftseg.training.foundation import foundations, without_paths
 from graftseg.training.kinship import Kinship
 from graftseg.training.loop import train
 from graftseg.training.objectives.supervised import Supervised
@@ -71,12 +71,7 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     plan = make_plan(prints, names, dataset.channel_names, budget, compute, recipe.schedule.batch, view)
     progress.say("\n".join((*placement.notes, f"Plan: {plan.describe()}; {compute}.")))
 
-    if replaces:
-        backbone = Foundation.stored(replaces.backbone, library)
-        encoder = Foundation.stored(replaces.acceptance.encoder, library)
-    else:
-        backbone = Foundation.of(recipe.backbone, library, writer)
-        encoder = Foundation.of(recipe.router.encoder, library, writer) if recipe.router.encoder else backbone
+    backbone, encoder = foundations(recipe, replaces, library, writer)
     stacks_on = (
         replaces.stacks_on if replaces else stack_for(model, recipe, backbone.record, placement.family)
     )

@@ -52,10 +52,13 @@ def orthogonal(matrices: Tensor) -> Tensor:
         return orthogonal(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ
     x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    # Each round multiplies x by a polynomial of x x^T. Tracking only those small squares is much cheaper.
+    gram, identity = x @ x.mT, torch.eye(x.shape[1], device=x.device)
+    product = identity
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
+        gram, product = factor @ gram @ factor, factor @ product
+    return product @ x
 
 
 class Optimizer:

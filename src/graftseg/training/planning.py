@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from graftseg.devices import Compute
 from graftseg.networks.segmenter import STRIDE
-from graftseg.store.plan import Augmentation, Plan, View, Window
+from graftseg.store.plan import Augmentation, Locating, Plan, View, Window
+from graftseg.training.anatomy import is_single_piece
 from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
 
-_THICKNESS_PX = 5.0  # how thick the thinnest structure should look
-_LEAST_SIDE_PX = 176
+_CROP_PX = 112
+_THICKNESS_PX = 6.5  # how thick the thinnest structure should look
+_SIDE_PX = 104  # of a slice that one structure fills
+_ENLARGED_SIDE_PX = 224
 _MOST_SIDE_PX = 320
 _MOST_ENLARGED = 2.0
 _STEPS_PER_CORE_MINUTE = 400
@@ -43,35 +46,60 @@ def make_plan(
 ) -> Plan:
     """`batch` is the recipe's, if it sets one. `view` is given when training goes on from stored weights."""
     steps = budget.steps or (budget.minutes or 0) * _cores(compute) * _STEPS_PER_CORE_MINUTE
-    effort = max(steps / 4000, 1)  # 1 is five minutes on two cores
+    effort = max(steps / 4000, 0.25)  # 1 is five minutes on two cores
     axis = Counter(each.axis for each in prints).most_common(1)[0][0]
     axis = axis if view is None or view.slice_axis is None else view.slice_axis
     mirror = _may_mirror(prints, names, axis)
     any_way_up = mirror and prints[0].is_picture and _has_no_upright(prints)
-    if view is None:
-        flips = ((), (-1,), (-2,), (-1, -2)) if any_way_up else ((), (-1,))
-        view = _view(prints, channel_names, axis, effort)
-        view = view.model_copy(update={"flips": flips}) if mirror and view.is_for_pictures else view
-    scales = [_in_plane(each.geometry.spacing_mm, axis) / _pixel(each, view) for each in prints]
-    side = np.median(
-        [(_in_plane(p.geometry.shape, axis) * s).max() for p, s in zip(prints, scales, strict=True)]
+    planned = view or _view(prints, channel_names, axis, effort)
+    scales = [_in_plane(each.geometry.spacing_mm, axis) / _pixel(each, planned) for each in prints]
+    slice_px = np.median(
+        [_in_plane(p.geometry.shape, axis) * s for p, s in zip(prints, scales, strict=True)], 0
     )
-    widest = max(
-        (_in_plane(shape.extent, axis) * scale).max()
-        for each, scale in zip(prints, scales, strict=True)
-        for shape in each.shapes
-        if shape
-    )
-    crop = min(112 * effort**0.1 if side > 1.4 * 144 or widest < 112 else 144 * effort**0.1, side)
+    spans_px = [_in_plane(_span(p), axis) * s for p, s in zip(prints, scales, strict=True) if any(p.shapes)]
+    # A crop that nearly covers the slice may as well show all of it.
+    crop = _CROP_PX * max(effort, 1) ** 0.05
+    crop = math.sqrt(slice_px.prod()) if slice_px.prod() < 2 * crop**2 else crop
+    crop_px = max(round(crop / STRIDE), 2) * STRIDE
+    if view is None and planned.is_for_pictures and mirror:
+        planned = planned.model_copy(update={"flips": ((), (-1,), (-2,), (-1, -2))[: 4 if any_way_up else 2]})
+    if view is None and not planned.is_for_pictures:
+        window_px = np.maximum(np.median(spans_px, 0) + 2 * STRIDE, crop_px)
+        is_compact = window_px.prod() < 0.5 * slice_px.prod()
+        planned = planned.model_copy(
+            update={"locating": _locating(prints, axis, crop_px) if is_compact else None}
+        )
     return Plan(
-        view=view,
-        crop_px=max(round(crop / STRIDE), 2) * STRIDE,
-        batch=batch or min(round(4 * effort**0.33), 64),
+        view=planned,
+        crop_px=crop_px,
+        batch=batch or min(round(6 * effort**0.28), 64),
         focus=0.8,
-        augmentation=Augmentation(rotation_deg=180 if any_way_up else 25, zoom=0.25, mirror=mirror, tone=1.0),
+        augmentation=Augmentation(
+            rotation_deg=180 if any_way_up else round(25 * min(effort, 20) ** 0.2),
+            zoom=round(0.25 * min(effort, 20) ** 0.1, 2),
+            mirror=mirror,
+            tone=round(min(effort, 20) ** 0.15, 2),
+        ),
         minutes=budget.minutes,
         steps=budget.steps,
     )
+
+
+def _span(each: Fingerprint) -> NDArray[np.float64]:
+    """The size in voxels of the box around all of a case's structures."""
+    centres = np.array([shape.centre for shape in each.shapes if shape]) * each.geometry.shape / 2
+    halves = np.array([shape.extent for shape in each.shapes if shape]) / 2
+    span: NDArray[np.float64] = (centres + halves).max(0) - (centres - halves).min(0)
+    return span
+
+
+def _locating(prints: Sequence[Fingerprint], axis: int, crop_px: int) -> Locating | None:
+    """Only for structures that every case has in one piece, and at a gap that cuts the shortest twice."""
+    by_structure = list(zip(*(each.shapes for each in prints), strict=True))
+    if not all(all(shapes) and is_single_piece(shapes) for shapes in by_structure):
+        return None
+    lengths = [s.extent[axis] * p.geometry.spacing_mm[axis] for p in prints for s in p.shapes if s]
+    return Locating(gap_mm=round(min(lengths) / 2, 1), window_px=crop_px + STRIDE)
 
 
 def _cores(compute: Compute) -> int:
@@ -99,8 +127,12 @@ def _view(prints: Sequence[Fingerprint], channel_names: Sequence[str], axis: int
     native = float(np.median(np.divide(pixels, units)))
     side = float(np.median([_side(each, axis) / unit for each, unit in zip(prints, units, strict=True)]))
     thinnest = _thinnest(prints, units, axis)
-    pixel = min(thinnest / _THICKNESS_PX, max(side / _LEAST_SIDE_PX, native))
-    pixel = max(pixel, native / _MOST_ENLARGED, side / (_MOST_SIDE_PX * effort**0.25))
+    # Shrinking saves time and costs detail, so thin structures get less of it. Enlarging adds no detail,
+    # but gives a thin structure more tokens.
+    shrunk = side / (_SIDE_PX * (side / thinnest) ** 0.25 * effort**0.08)
+    pixel = min(thinnest / _THICKNESS_PX, max(shrunk, native))
+    finest = max(native / _MOST_ENLARGED, side / (_ENLARGED_SIDE_PX * effort**0.12))
+    pixel = max(pixel, min(finest, native), side / (_MOST_SIDE_PX * effort**0.25))
     if prints[0].is_picture:
         return View(windows=(None,) * channels, side_px=round(1 / pixel))
     gap = float(np.median([each.geometry.spacing_mm[axis] for each in prints]))

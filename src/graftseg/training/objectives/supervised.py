@@ -13,7 +13,7 @@ from graftseg.devices import Compute
 from graftseg.networks.segmenter import Segmenter
 from graftseg.training.sampling import Batch
 
-_PIXELS = (0, 2, 3)
+_PIXELS = (2, 3)
 
 
 class Supervised:
@@ -43,7 +43,7 @@ class Supervised:
         counts = [
             _overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in self.held_out
         ]
-        shared, predicted, labelled = torch.stack(counts).sum(0).cpu()
+        shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()
         pixels = sum(batch.images[:, 0].numel() for batch in self.held_out)
         self.seconds_per_px = (time.monotonic() - started) / pixels
         return float((200 * shared / (predicted + labelled))[labelled > 0].mean()) if labelled.any() else None
@@ -57,11 +57,14 @@ class Supervised:
 def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: recipes.Objective) -> Tensor:
     """All are (batch, structures, H, W); `known` is 0 where a label is unknown, and may be broadcast.
 
-    Dice is over the structures that the batch holds: an absent one has no overlap to gain.
+    Dice is per crop and structure, so a small lesion counts as much as a large one. A crop without the
+    structure has no overlap to gain: what is predicted there is charged to the crops that have it.
     """
     shared, predicted, labelled = _overlap(logits.sigmoid() * known, targets * known)
     present = labelled > 0
-    dice = ((1 - (2 * shared + 1) / (predicted + labelled + 1)) * present).sum() / present.sum().clamp(min=1)
+    stray = (predicted * ~present).sum(0) / present.sum(0).clamp(min=1)
+    misses = 1 - (2 * shared + 1) / (predicted + stray + labelled + 1)
+    dice = (misses * present).sum() / present.sum().clamp(min=1)
     # The mean over structures thins out as they get more; their sum would drown the Dice.
     scale = 1.5 * math.sqrt(logits.shape[1])
     cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * scale
