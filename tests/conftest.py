@@ -42,9 +42,7 @@ def heart_model(tmp_path_factory, hearts):
 @pytest.fixture(scope="session")
 def clinic(tmp_path_factory, heart_model, moles):
     """Hearts, then moles. Only to be read."""
-    model = Model(
-        shutil.copytree(heart_model.folder, tmp_path_factory.mktemp("models") / "clinic"), quiet=True
-    )
+    model = Model(shutil.copytree(heart_model.folder, tmp_path_factory.mktemp("models") / "clinic"), quiet=True)
     model.learn(moles, name="mole", steps=60)
     return model
 

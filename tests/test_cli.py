@@ -24,16 +24,12 @@ def run(monkeypatch, capsys):
 
 def test_learn_then_info(run, moles, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "_LINE_EVERY_S", 0)
-    code, out, err = run(
-        "learn", tmp_path / "m", moles, "--name", "skin", "--steps", 2, "--label", "1=[b]mole"
-    )
+    code, out, err = run("learn", tmp_path / "m", moles, "--name", "skin", "--steps", 2, "--label", "1=[b]mole")
     assert code == 0
     assert "founds family 'skin'" in err and "left" in err and "validation Dice" in err and "\x1b" not in err
     assert "[b]mole" in out and "[b]mole" in run("info", tmp_path / "m")[1]
     summary = json.loads(run("info", tmp_path / "m", "--json")[1])
-    assert summary["families"] == [
-        {"name": "skin", "experts": ["skin"], "labels": {"1": "[b]mole"}, "parents": {}}
-    ]
+    assert summary["families"] == [{"name": "skin", "experts": ["skin"], "labels": {"1": "[b]mole"}, "parents": {}}]
     assert summary["experts"][0]["plan"]["steps"] == 2
     assert summary["experts"][0]["bytes"] < 5e6
 
@@ -48,9 +44,7 @@ def test_predict_exits_1_when_some_scans_were_not_done(run, heart_model, heart_s
 def test_evaluate_gives_the_same_figures_as_table_json_and_csv(run, clinic, new_hearts):
     report = json.loads(run("evaluate", clinic.folder, new_hearts, "--json")[1])
     rows = list(csv.DictReader(run("evaluate", clinic.folder, new_hearts, "--csv")[1].splitlines()))
-    assert [float(row["dice"]) for row in rows] == pytest.approx(
-        [case["dice"] for case in report["cases"]], abs=0.01
-    )
+    assert [float(row["dice"]) for row in rows] == pytest.approx([case["dice"] for case in report["cases"]], abs=0.01)
     code, table, _ = run("evaluate", clinic.folder, new_hearts, "--cases")
     assert code == 0 and len(rows) == table.count("heart_20") == 9
     assert table.splitlines()[-1].split()[:3] == ["mean", f"{report['dice']:.2f}", f"{report['hd95']:.2f}"]

@@ -178,9 +178,7 @@ def test_a_folder_of_other_things_is_not_made_a_model(moles, model, contents):
 
 def test_the_papers_recipe_stacks_on_all_earlier_experts(hearts, moles, heart_scan, tmp_path):
     source = '{ name = "facebook/dinov2-small", revision = "ed25f3a31f01632728cabb09d1542f84ab7b0056", blocks = 1 }'
-    (tmp_path / "small.toml").write_text(
-        f'base = "setr-moe"\nbackbone = {source}\n[router]\nencoder = {source}'
-    )
+    (tmp_path / "small.toml").write_text(f'base = "setr-moe"\nbackbone = {source}\n[router]\nencoder = {source}')
     model = Model(tmp_path / "m", quiet=True)
     model.learn(hearts, name="heart", steps=3, recipe=tmp_path / "small.toml")
     second = model.learn(moles, name="mole", steps=3, recipe=tmp_path / "small.toml")
@@ -192,9 +190,7 @@ def test_the_papers_recipe_stacks_on_all_earlier_experts(hearts, moles, heart_sc
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_an_expert_learned_on_a_gpu_serves_on_a_cpu(hearts, new_hearts, tmp_path):
     Model(tmp_path / "m", device="cuda", quiet=True).learn(hearts, name="heart", steps=80)
-    on_gpu, on_cpu = (
-        Model(tmp_path / "m", device=device).evaluate(new_hearts).dice for device in ("cuda", "cpu")
-    )
+    on_gpu, on_cpu = (Model(tmp_path / "m", device=device).evaluate(new_hearts).dice for device in ("cuda", "cpu"))
     assert on_gpu > 80 and on_cpu == pytest.approx(on_gpu, abs=0.5)
 
 

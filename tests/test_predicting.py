@@ -37,9 +37,7 @@ def test_a_mixed_folder_is_routed_and_one_bad_scan_stops_nothing(clinic, heart_s
 
 
 def test_an_array_gives_the_mask_of_its_file(clinic, heart_scan, new_moles):
-    assert np.array_equal(
-        clinic.predict(voxels(heart_scan), (3.75, 3.75, 10)).mask, clinic.predict(heart_scan).mask
-    )
+    assert np.array_equal(clinic.predict(voxels(heart_scan), (3.75, 3.75, 10)).mask, clinic.predict(heart_scan).mask)
     picture = new_moles / "images" / "mole_400.jpg"
     assert np.array_equal(clinic.predict(np.asarray(Image.open(picture))).mask, clinic.predict(picture).mask)
 
@@ -50,9 +48,7 @@ def test_axis_order_and_intensity_scale_do_not_change_the_mask(heart_model, hear
     heart_model.predict(tmp_path / "turned.nii").save(tmp_path / "mask.nii")
     assert np.array_equal(nib.as_closest_canonical(nib.load(tmp_path / "mask.nii")).dataobj, expected)
     for factor in (1e-3, 1e3):
-        assert (
-            heart_model.predict(voxels(heart_scan) * factor, affine=image.affine).mask != expected
-        ).sum() <= 1
+        assert (heart_model.predict(voxels(heart_scan) * factor, affine=image.affine).mask != expected).sum() <= 1
 
 
 def test_a_finer_copy_gives_the_same_anatomy(clinic, heart_scan, new_moles):
@@ -67,9 +63,7 @@ def test_a_finer_copy_gives_the_same_anatomy(clinic, heart_scan, new_moles):
 def test_each_frame_of_a_series_is_segmented(heart_model, new_hearts):
     frames = [voxels(path) for path in sorted((new_hearts / "imagesTr").iterdir())]
     expected = [heart_model.predict(frame, (3.75, 3.75, 10)).mask for frame in frames]
-    assert np.array_equal(
-        heart_model.predict(np.stack(frames, -1), (3.75, 3.75, 10)).mask, np.stack(expected, -1)
-    )
+    assert np.array_equal(heart_model.predict(np.stack(frames, -1), (3.75, 3.75, 10)).mask, np.stack(expected, -1))
 
 
 def test_a_wrong_spacing_is_refused_before_it_fills_the_memory(heart_model, heart_scan):

@@ -110,9 +110,7 @@ def test_a_model_holds_no_pixels_or_file_names(clinic, hearts, moles):
         assert [array.shape[1:] for array in supports.values()] == [(384,)]
 
 
-def test_a_moved_model_predicts_and_learns_with_no_network_cache_or_old_data(
-    model, moles, heart_scan, tmp_path
-):
+def test_a_moved_model_predicts_and_learns_with_no_network_cache_or_old_data(model, moles, heart_scan, tmp_path):
     expected = model.predict(heart_scan).mask
     moved = shutil.move(model.folder, tmp_path / "elsewhere")
     script = f"""
@@ -123,9 +121,7 @@ model = graftseg.Model({str(moved)!r})
 model.learn({str(moles)!r}, name="mole", steps=1)
 numpy.save({str(tmp_path / "mask.npy")!r}, model.predict({str(heart_scan)!r}).mask)
 """
-    subprocess.run(
-        [sys.executable, "-c", script], check=True, env=os.environ | {"HF_HOME": str(tmp_path / "hub")}
-    )
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"HF_HOME": str(tmp_path / "hub")})
     assert np.array_equal(np.load(tmp_path / "mask.npy"), expected)
 
 

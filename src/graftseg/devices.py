@@ -36,11 +36,12 @@ class Compute:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Apply the thread count, and give the calling program its own back afterwards."""
+        """Apply the thread count, and give the calling program its own, and its random state, back afterwards."""
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:
-            yield
+            with torch.random.fork_rng(devices=[]):
+                yield
         finally:
             torch.set_num_threads(before)
 

@@ -125,9 +125,7 @@ class Model:
         from graftseg.inference.predicting import Predictor
 
         with self._computing() as library:
-            return predict_files(
-                Predictor(library, expert, structures), _paths(inputs), Path(out), self._progress
-            )
+            return predict_files(Predictor(library, expert, structures), _paths(inputs), Path(out), self._progress)
 
     def evaluate(
         self,
@@ -180,9 +178,7 @@ def evaluate_masks(
 
     if not Path(masks).is_dir():
         raise GraftsegError(f"{masks}: no such folder. Give a model, or a folder of masks.")
-    return evaluating.evaluate_masks(
-        Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet)
-    )
+    return evaluating.evaluate_masks(Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet))
 
 
 def _paths(given: object) -> list[Path]:

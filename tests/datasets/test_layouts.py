@@ -155,8 +155,7 @@ def test_overlaps_too_deep_to_hold_are_ignored_rather_than_mislabelled(tmp_path)
     "text",
     [
         "image,label,patient\nx/é.nii.gz,y/one.nii.gz,007\nx/b.nii.gz,y/two.nii.gz,007\n",
-        "\ufeffImage;Mask;Patient ID\r\nx\\é.nii.gz;y\\one.nii.gz;007\r\n"
-        "x\\b.nii.gz;y\\two.nii.gz;007\r\n;;\r\n",
+        "\ufeffImage;Mask;Patient ID\r\nx\\é.nii.gz;y\\one.nii.gz;007\r\nx\\b.nii.gz;y\\two.nii.gz;007\r\n;;\r\n",
         'sep=,\nMy cases,,\n\npatient, notes, image_path, label_path\n007,"a, b", x/é.nii.gz ,y/one.nii.gz\n'
         "007,,./x/b.nii.gz,y/two.nii.gz",
         "image\tlabel\tsubject\rx/é.nii.gz\ty/one.nii.gz\t007\rx/b.nii.gz\ty/two.nii.gz\t007\r",

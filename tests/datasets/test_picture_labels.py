@@ -177,9 +177,7 @@ def test_an_inverted_mask_gets_a_note(tmp_path):
 @pytest.mark.parametrize("value", [1, 255])
 def test_a_0_255_mask_is_named_by_either_value(tmp_path, value):
     build(tmp_path, BINARY * 255)
-    assert [(s.name, s.value) for s in open_dataset(tmp_path, {value: "lesion"}).structures] == [
-        ("lesion", 1)
-    ]
+    assert [(s.name, s.value) for s in open_dataset(tmp_path, {value: "lesion"}).structures] == [("lesion", 1)]
 
 
 def test_a_name_for_an_absent_value_or_one_name_for_two_is_refused(tmp_path):

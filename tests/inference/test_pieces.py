@@ -64,6 +64,4 @@ def test_the_spread_distance_is_a_mahalanobis_distance_with_a_ridge():
     supports, features = torch.randn(6, 10).double(), torch.randn(3, 10).double()
     centred, offsets = supports - supports.mean(0), features - supports.mean(0)
     metric = torch.linalg.inv(torch.eye(10) + centred.T @ centred / (0.3 * centred.square().sum(1).mean()))
-    torch.testing.assert_close(
-        distance(features, supports, "spread"), ((offsets @ metric) * offsets).sum(1).sqrt()
-    )
+    torch.testing.assert_close(distance(features, supports, "spread"), ((offsets @ metric) * offsets).sum(1).sqrt())

@@ -91,9 +91,7 @@ def test_scores_of_full_and_empty_masks_survive_strict_json() -> None:
 def test_csv_has_a_row_per_score_and_shows_every_failure() -> None:
     lines = EVALUATION.to_csv().splitlines()
     assert len(lines) == 1 + 8 + 1
-    assert lines[0] == (
-        "case,structure,dice,hd95,asd,surface_dice,predicted_voxels,reference_voxels,unit,failure"
-    )
+    assert lines[0] == ("case,structure,dice,hd95,asd,surface_dice,predicted_voxels,reference_voxels,unit,failure")
     assert lines[1] == '"a","liver",90.0,2.0,1.0,80.0,100,110,"mm",""'
     assert lines[7] == '"c","liver",0.0,"","",0.0,0,130,"mm","unrecognized"'
     assert lines[9] == '"d","","","","","","","","","unreadable"'

@@ -31,9 +31,7 @@ def test_identical_masks_score_perfectly(mask: Mask) -> None:
     assert metrics(score("a", "liver", mask, mask, ISOTROPIC, tolerance_mm=0)) == (100, 0, 0, 100)
 
 
-@pytest.mark.parametrize(
-    ("voxel", "distance_mm"), [((1, 0, 0), 6), ((0, 1, 0), 1.5), ((0, 0, 1), 0.5), ((1, 2, 4), 7)]
-)
+@pytest.mark.parametrize(("voxel", "distance_mm"), [((1, 0, 0), 6), ((0, 1, 0), 1.5), ((0, 0, 1), 0.5), ((1, 2, 4), 7)])
 def test_each_axis_has_its_own_spacing(voxel: tuple[int, int, int], distance_mm: float) -> None:
     result = score("a", "liver", box((5, 5, 5), voxel), box((5, 5, 5), (0, 0, 0)), (6.0, 1.5, 0.5))
     assert (result.hd95, result.asd) == pytest.approx((distance_mm, distance_mm))

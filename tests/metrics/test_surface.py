@@ -75,9 +75,7 @@ def test_scores_equal_monais(shape: tuple[int, int, int], spacing: Spacing, seed
 @GRIDS
 @SEEDS
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
-def test_scores_are_near_the_area_weighted_ones(
-    shape: tuple[int, int, int], spacing: Spacing, seed: int
-) -> None:
+def test_scores_are_near_the_area_weighted_ones(shape: tuple[int, int, int], spacing: Spacing, seed: int) -> None:
     masks = lumpy_pair(shape, spacing, seed)
     predicted, reference = (mask.squeeze() for mask in masks)
     theirs = surface_distance.compute_surface_distances(reference, predicted, spacing[-reference.ndim :])

@@ -11,9 +11,7 @@ from graftseg.recipes import Source, load_recipe
 def _ours(source, images):
     backbone = VisionTransformer(fetch(source))
     shape = backbone.architecture
-    places = even_places(*(side // shape.patch_px for side in images.shape[2:])).expand(
-        len(images), -1, -1, -1
-    )
+    places = even_places(*(side // shape.patch_px for side in images.shape[2:])).expand(len(images), -1, -1, -1)
     return backbone, backbone(images, places, [shape.blocks])[0]
 
 
@@ -24,18 +22,14 @@ def test_backbones_match_transformers_on_the_real_weights(recipe, side):
     images = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
     backbone, tokens = _ours(source, images)
     oracle = transformers.AutoModel.from_pretrained(source.name, revision=source.revision)
-    torch.testing.assert_close(
-        backbone.output_norm(tokens), oracle(images).last_hidden_state, atol=2e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(backbone.output_norm(tokens), oracle(images).last_hidden_state, atol=2e-3, rtol=1e-3)
 
 
 @pytest.fixture
 def clip(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.CLIPConfig(
-        text_config=sizes, vision_config=sizes | {"image_size": 32, "patch_size": 8}
-    )
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32, "patch_size": 8})
     model = transformers.CLIPModel(config).eval()
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
@@ -53,9 +47,7 @@ def test_a_clip_image_encoder_matches_transformers(clip, tmp_path):
 def test_the_papers_router_works_with_clip(clip, tmp_path, moles):
     from graftseg import Model
 
-    (tmp_path / "mine.toml").write_text(
-        '[router]\nmethod = "nearest"\nsupports = 8\nencoder = { name = "." }'
-    )
+    (tmp_path / "mine.toml").write_text('[router]\nmethod = "nearest"\nsupports = 8\nencoder = { name = "." }')
     model = Model(tmp_path / "model", quiet=True)
     expert = model.learn(moles, name="mole", steps=1, recipe=tmp_path / "mine.toml")
     assert expert.acceptance.encoder.architecture.quick_gelu

@@ -32,9 +32,7 @@ def test_a_stacked_layer_follows_equation_5(pretrained):
     layer, name = _trained(pretrained, [first, second]).backbone.blocks[0].ffn_in, "backbone.blocks.0.ffn_in"
     x = torch.randn(384)
     expected = pretrained.weights["blocks.0.ffn_in.weight"] @ x + pretrained.weights["blocks.0.ffn_in.bias"]
-    for up, down in [(e[f"{name}.up"], e[f"{name}.down"]) for e in (first, second)] + [
-        (layer.up, layer.down)
-    ]:
+    for up, down in [(e[f"{name}.up"], e[f"{name}.down"]) for e in (first, second)] + [(layer.up, layer.down)]:
         expected = expected + up @ (down @ x)
     torch.testing.assert_close(layer(x[None])[0], expected)
 

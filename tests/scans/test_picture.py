@@ -20,9 +20,7 @@ def save_deep_png(path, values, size=None):
     header = struct.pack(">IIBBBBB", *(size or (width, height)), 16, {2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
-    body = (
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
-    )
+    body = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
     return path
 
@@ -54,9 +52,7 @@ def test_colour_is_three_channels_without_alpha(tmp_path):
     assert np.array_equal(pixels[:, 0], rgba.transpose(2, 0, 1)[:3])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "name"), [("<u2", "a.png"), ("<u2", "a.tif"), (">u2", "a.tif"), ("f4", "a.tif")]
-)
+@pytest.mark.parametrize(("dtype", "name"), [("<u2", "a.png"), ("<u2", "a.tif"), (">u2", "a.tif"), ("f4", "a.tif")])
 def test_deep_grey_keeps_its_depth(tmp_path, dtype, name):
     values = noise(5, 7, top=2**16, dtype=dtype)
     assert np.array_equal(read_scan(save_picture(tmp_path / name, values)).pixels[0, 0], values)
@@ -95,9 +91,7 @@ def test_a_label_map_is_a_single_channel_png(tmp_path, value, mode):
 
 
 def test_a_pictures_nifti_mask_lies_where_itk_puts_the_picture(tmp_path):
-    write_labels(
-        disc()[None], read_scan(save_picture(tmp_path / "a.png", noise(48, 64))), tmp_path / "a.nii.gz"
-    )
+    write_labels(disc()[None], read_scan(save_picture(tmp_path / "a.png", noise(48, 64))), tmp_path / "a.nii.gz")
     written = nib.load(tmp_path / "a.nii.gz")
     assert np.array_equal(written.get_fdata()[..., 0], disc().T)
     assert np.array_equal(written.affine, np.diag([-1, -1, 1, 1]))

@@ -7,14 +7,12 @@ from graftseg.devices import Compute
 from graftseg.scans import Scan
 from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
-from graftseg.training.planning import fitted, make_plan
+from graftseg.training.planning import make_plan, with_length
 
 CPU = Compute(torch.device("cpu"), torch.float32, 2)
 
 
-def _plan(
-    discs, names, side=200, spacing_mm=None, level=100, minutes=5, wander=0.0, ramp=0.0, channel_names=()
-):
+def _plan(discs, names, side=200, spacing_mm=None, level=100, minutes=5, wander=0.0, ramp=0.0, channel_names=()):
     """The plan for cases with a disc at each (x, radius), in shares of the side."""
     rng, prints = np.random.default_rng(0), []
     structures = [Structure(name, value, frozenset({value})) for value, name in enumerate(names, 1)]
@@ -74,5 +72,5 @@ def test_neighbouring_slices_are_shown_only_when_they_are_near():
 
 
 def test_a_length_is_picked_only_when_none_is_given():
-    assert fitted(Budget(None, 7, 0), 3, CPU) == Budget(None, 7, 0)
-    assert 2 <= fitted(Budget(None, None, 0), 1, CPU).minutes < fitted(Budget(None, None, 0), 13, CPU).minutes
+    assert with_length(Budget(None, 7, 0), 3, CPU) == Budget(None, 7, 0)
+    assert 2 <= with_length(Budget(None, None, 0), 1, CPU).minutes < with_length(Budget(None, None, 0), 13, CPU).minutes

@@ -26,12 +26,8 @@ ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="The model's folder
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder of labelled scans, or a CSV that lists them.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
 Threads = Annotated[int | None, Option(help="The cores to use.  [default: all that are allowed]")]
-Labels = Annotated[
-    list[str] | None, Option("--label", metavar="VALUE=NAME", help="Name a label. Repeatable.")
-]
-ExpertName = Annotated[
-    str | None, Option("--expert", metavar="E", help="Use this expert, and skip the router.")
-]
+Labels = Annotated[list[str] | None, Option("--label", metavar="VALUE=NAME", help="Name a label. Repeatable.")]
+ExpertName = Annotated[str | None, Option("--expert", metavar="E", help="Use this expert, and skip the router.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -43,9 +39,7 @@ def learn(
     minutes: Annotated[float | None, Option(help="Wall time for the whole command.")] = None,
     steps: Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")] = None,
     extends: Annotated[str | None, Option(metavar="E", help="Join this expert's family.")] = None,
-    replaces: Annotated[
-        str | None, Option(metavar="E", help="Start from this expert, and take over from it.")
-    ] = None,
+    replaces: Annotated[str | None, Option(metavar="E", help="Start from this expert, and take over from it.")] = None,
     recipe: Annotated[str | None, Option(help="default, setr-moe, or a TOML file.")] = None,
     label: Labels = None,
     seed: int = 0,
@@ -81,18 +75,14 @@ def predict(
 ) -> None:
     """Segment scans. Each finds its own experts."""
     wanted = None if structures is None else structures.split(",")
-    outcomes = Model(model, device=device, threads=threads).predict_files(
-        inputs, out, expert=expert, structures=wanted
-    )
+    outcomes = Model(model, device=device, threads=threads).predict_files(inputs, out, expert=expert, structures=wanted)
     printing.predicted(outcomes, out)
     raise typer.Exit(any(outcome.status != "ok" for outcome in outcomes))
 
 
 @app.command()
 def evaluate(
-    model: Annotated[
-        Path, Argument(metavar="MODEL", help="A model, or a folder of masks that any tool made.")
-    ],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model, or a folder of masks that any tool made.")],
     data: Data,
     as_json: AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV: a row per case and structure.")] = False,
@@ -158,8 +148,6 @@ def _names(pairs: list[str] | None) -> dict[int, str]:
     for pair in pairs or ():
         value, _, name = pair.partition("=")
         if not value.strip().isdecimal() or not name.strip() or int(value) in names:
-            raise GraftsegError(
-                f"--label {pair}: give each label value once, with its name, as in --label 1=lesion."
-            )
+            raise GraftsegError(f"--label {pair}: give each label value once, with its name, as in --label 1=lesion.")
         names[int(value)] = name
     return names

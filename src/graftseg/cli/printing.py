@@ -33,9 +33,7 @@ def learned(expert: Expert) -> None:
         [(s.name, s.value, training.validation_dice.get(s.name)) for s in expert.structures],
     )
     if training.held_out_cases:
-        print(
-            f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed."
-        )
+        print(f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed.")
     else:
         print("No case was held out for validation.")
 
@@ -43,14 +41,10 @@ def learned(expert: Expert) -> None:
 def predicted(outcomes: Sequence[Outcome], out: Path) -> None:
     for outcome in outcomes:
         if outcome.message:
-            problems(
-                [f"{outcome.input}: {outcome.status}: {outcome.message.removeprefix(f'{outcome.input}: ')}"]
-            )
+            problems([f"{outcome.input}: {outcome.status}: {outcome.message.removeprefix(f'{outcome.input}: ')}"])
     counts = Counter(" + ".join(outcome.experts) or outcome.status for outcome in outcomes)
     written = sum(outcome.status == "ok" for outcome in outcomes)
-    print(
-        f"Wrote {written} of {len(outcomes)} masks to {out} ({', '.join(f'{k}: {n}' for k, n in counts.items())})."
-    )
+    print(f"Wrote {written} of {len(outcomes)} masks to {out} ({', '.join(f'{k}: {n}' for k, n in counts.items())}).")
 
 
 def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
@@ -66,9 +60,7 @@ def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
         (s.structure, s.cases, s.dice, s.hd95, s.asd, s.surface_dice, s.missed, s.false_positive_cases)
         for s in evaluation.structures
     ]
-    rows.append(
-        ("mean", "", evaluation.dice, evaluation.hd95, evaluation.asd, evaluation.surface_dice, "", "")
-    )
+    rows.append(("mean", "", evaluation.dice, evaluation.hd95, evaluation.asd, evaluation.surface_dice, "", ""))
     _table(("structure", "cases", *metrics, "missed", "false positives"), rows)
 
 
@@ -76,16 +68,12 @@ def surveyed(survey: Survey) -> None:
     if survey.dataset and survey.shape_range:
         kind = "pictures" if survey.is_picture else "volumes"
         print(f"{survey.dataset.root}: {survey.dataset.layout}")
-        print(
-            f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)"
-        )
+        print(f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)")
         print("size:", _ranges(*survey.shape_range, axes=2 if survey.is_picture else 3))
         if survey.spacing_range_mm:
             print("spacing in mm:", _ranges(*survey.spacing_range_mm, axes=3))
         counts = zip(survey.dataset.structures, survey.cases_per_structure, strict=True)
-        _table(
-            ("structure", "label", "cases"), [(s.name or "(unnamed)", s.value, count) for s, count in counts]
-        )
+        _table(("structure", "label", "cases"), [(s.name or "(unnamed)", s.value, count) for s, count in counts])
     for note in survey.notes:
         print(f"Note: {note}")
     print(f"{len(survey.problems)} problem(s):" if survey.problems else "No problems.", flush=True)
@@ -97,10 +85,7 @@ def summarised(summary: dict[str, Any]) -> None:
     for family in summary["families"]:
         print(f"Family '{family['name']}'")
         for value, name in family["labels"].items():
-            print(
-                f"  {value:>4}  {name}"
-                + (f" (in {family['parents'][name]})" if name in family["parents"] else "")
-            )
+            print(f"  {value:>4}  {name}" + (f" (in {family['parents'][name]})" if name in family["parents"] else ""))
         for expert in map(experts.__getitem__, family["experts"]):
             training = expert["training"]
             facts = [
@@ -110,15 +95,9 @@ def summarised(summary: dict[str, Any]) -> None:
                 *([f"replaces {expert['replaces']}"] if expert["replaces"] else []),
                 *([f"stacks on {' and '.join(expert['stacks_on'])}"] if expert["stacks_on"] else []),
             ]
-            dice = (
-                f", validation Dice {fmean(scores.values()):.1f}"
-                if (scores := training["validation_dice"])
-                else ""
-            )
+            dice = f", validation Dice {fmean(scores.values()):.1f}" if (scores := training["validation_dice"]) else ""
             print(f"  Expert '{expert['name']}': {', '.join(facts)}")
-            print(
-                f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}"
-            )
+            print(f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}")
             print(f"    plan: {Plan.model_validate(expert['plan']).describe()}")
 
 
@@ -134,11 +113,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = ["<" if isinstance(value, str) else ">" for value in (rows[0] if rows else header)]
     for row in cells:
-        print(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)
-            ).rstrip()
-        )
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip())
 
 
 def _cell(value: object) -> str:

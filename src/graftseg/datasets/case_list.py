@@ -90,9 +90,7 @@ def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | No
             for header in reader:
                 columns = _Columns.of(header)
                 if columns.images and columns.labels:
-                    rows = (
-                        (reader.line_num, row) for row in reader if "".join(row).strip() and row != header
-                    )
+                    rows = ((reader.line_num, row) for row in reader if "".join(row).strip() and row != header)
                     return columns, [(line, dict(enumerate(map(str.strip, row)))) for line, row in rows]
     except UnicodeError as error:
         raise DataError(f'{path}: it is not UTF-8 text. Save it as "CSV UTF-8".') from error
@@ -137,8 +135,6 @@ def _told_apart(cases: list[Case]) -> list[Case]:
         return cases
     shared = set.intersection(*(set(case.images[0].parent.parts) for case in cases))
     return [
-        replace(
-            case, name="_".join([*(p for p in case.images[0].parent.parts if p not in shared), case.name])
-        )
+        replace(case, name="_".join([*(p for p in case.images[0].parent.parts if p not in shared), case.name]))
         for case in cases
     ]

@@ -57,9 +57,7 @@ class _Summary:
         return f"a {'picture' if self.is_picture else 'volume'} of {self.channels} channel{plural}"
 
 
-def check(
-    path: Path, names: Mapping[int, str] | None = None, visit: Visit | None = None, threads: int = 2
-) -> Survey:
+def check(path: Path, names: Mapping[int, str] | None = None, visit: Visit | None = None, threads: int = 2) -> Survey:
     """Open and survey a data set. Nothing is raised: problems of layout and of files come in one list."""
     problems: list[str] = []
     dataset = gather(path, names or {}, threads, problems)

@@ -104,9 +104,7 @@ def _coding(layout: Layout, cases: tuple[Case, ...], threads: int, problems: lis
     return discover_legend(cases, threads, problems)
 
 
-def _named(
-    coding: Legend | Layers, names: Mapping[int, str], root: Path, problems: list[str]
-) -> tuple[Structure, ...]:
+def _named(coding: Legend | Layers, names: Mapping[int, str], root: Path, problems: list[str]) -> tuple[Structure, ...]:
     structures = {structure.value: structure for structure in coding.structures}
     for given, name in names.items():
         value = coding.table.get(given, given) if isinstance(coding, Legend) else given
@@ -121,8 +119,6 @@ def _named(
             problems.append(f"{root}: label {given} is named {name!r}, but the masks hold only {held}.")
     counts = Counter(name_key(structure.name) for structure in structures.values() if structure.name)
     for key in (key for key, count in counts.items() if count > 1):
-        same = " and ".join(
-            f"{s.name!r} ({s.value})" for s in structures.values() if name_key(s.name or "") == key
-        )
+        same = " and ".join(f"{s.name!r} ({s.value})" for s in structures.values() if name_key(s.name or "") == key)
         problems.append(f"{root}: {same} are one name. Give each structure its own.")
     return tuple(structures.values())

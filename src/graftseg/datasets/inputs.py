@@ -48,9 +48,7 @@ def find_inputs(paths: Sequence[Path], skipped: Path | None = None) -> list[Inpu
             problems.extend(error.problems)
     if not files and not problems:
         where = ", ".join(map(str, paths)) or "No input was given"
-        problems.append(
-            f"{where}: no scan found. Give NIfTI, PNG, JPEG, TIFF or BMP files, or folders of them."
-        )
+        problems.append(f"{where}: no scan found. Give NIfTI, PNG, JPEG, TIFF or BMP files, or folders of them.")
     if problems:
         raise DataError(problems)
     return _uniquely_named(_grouped(list(files.values())))

@@ -41,9 +41,7 @@ class Layers:
             )
         totals = itertools.accumulate(math.comb(count, size) for size in range(1, count + 1))
         depth = max(2, sum(total <= MAX_COMBINATIONS for total in totals))
-        combinations = tuple(
-            c for size in range(depth + 1) for c in itertools.combinations(range(count), size)
-        )
+        combinations = tuple(c for size in range(depth + 1) for c in itertools.combinations(range(count), size))
         members: list[set[int]] = [set() for _ in keys]
         for value, places in enumerate(combinations):
             for place in places:

@@ -64,9 +64,7 @@ def _existing(cases: Sequence[Case], problems: list[str]) -> list[Case]:
     kept = []
     for case in cases:
         missing = [path for path in case.images + case.labels if not os.path.exists(path)]  # noqa: PTH110
-        problems.extend(
-            f"{path}: listed in {DECLARATION}, but missing. Add it, or unlist it." for path in missing
-        )
+        problems.extend(f"{path}: listed in {DECLARATION}, but missing. Add it, or unlist it." for path in missing)
         if not missing:
             kept.append(case)
     return kept

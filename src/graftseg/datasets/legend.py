@@ -35,9 +35,7 @@ class Legend:
             raise self._undeclared(mask, unknown)
         values = align(recode(mask.codes, table), mask.grid, scan, mask.path)
         ignored = values == self.ignore if self.ignore in table.values() else None
-        return Labels(
-            values if ignored is None else values * ~ignored, ignored, (True,) * len(self.structures)
-        )
+        return Labels(values if ignored is None else values * ~ignored, ignored, (True,) * len(self.structures))
 
     def read_foreign(self, mask: Mask, scan: Scan) -> LabelMap:
         """Another tool's mask. Unknown values stay as they are; unknown colours get values beyond ours."""

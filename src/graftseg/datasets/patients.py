@@ -11,9 +11,7 @@ from graftseg.datasets.filenames import file_key
 
 MIN_PATIENTS = 5
 
-_PATIENT = re.compile(
-    r"(.*?(?<![a-z])(?:(?:patient|pat|pt|subject|subj)[\s._-]?\d+|sub-[a-z0-9]+))(?![a-z0-9])"
-)
+_PATIENT = re.compile(r"(.*?(?<![a-z])(?:(?:patient|pat|pt|subject|subj)[\s._-]?\d+|sub-[a-z0-9]+))(?![a-z0-9])")
 _REPEAT = re.compile(
     r"(.+?)(?:[\s._-]+|(?<=\d))"
     r"(?:(?:frame|slice|scan|visit|session|ses|series|study|phase|time|timepoint|tp|run|view|patch|tile|aug)"

@@ -31,18 +31,14 @@ def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> L
         names_by_path = {path: without_word(stem(path), WORDS) for path in in_case_folder}
         known = {path: name for path, name in names_by_path.items() if name_key(name) in coding.keys}
         if known:
-            return coding.read(
-                replace(case, labels=tuple(known), label_names=tuple(known.values())), scan
-            ).values
+            return coding.read(replace(case, labels=tuple(known), label_names=tuple(known.values())), scan).values
     raise DataError(f"{folder}: no mask for {case.name}. Add it under that name.")
 
 
 def _candidates(case: Case, folder: Path) -> tuple[list[Path], list[Path]]:
     """The label maps named after the case or else after its files; and the files in a folder of its name."""
     name = file_key(case.series_name)
-    file_names = {
-        file_key(stem(path)) for path in (case.images[0], *(() if case.label_names else case.labels))
-    }
+    file_names = {file_key(stem(path)) for path in (case.images[0], *(() if case.label_names else case.labels))}
     named, named_as_files, in_case_folder = [], [], []
     start = len(str(folder / "_")) - 1
     for found in walk_scans(folder):

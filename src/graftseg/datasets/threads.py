@@ -11,9 +11,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def read_each(
-    read: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Iterator[Result | DataError]:
+def read_each(read: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result | DataError]:
     """Each item's result or its DataError, in order. Only `threads` items are read ahead of the caller."""
 
     def attempt(item: Item) -> Result | DataError:

@@ -14,9 +14,7 @@ Array = NDArray[np.float64]
 _HEART_LABELS = {"background": 0, "right_ventricle": 1, "myocardium": 2, "left_ventricle": 3}
 
 
-def heart(
-    rng: np.random.Generator, side: int = 128, slices: int = 6
-) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
+def heart(rng: np.random.Generator, side: int = 128, slices: int = 6) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
     """A short-axis stack (X, Y, Z) and its labels."""
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, n) for n in (side, side, slices)), indexing="ij")
     warp = 0.02 * _texture(rng, x.shape, side / 10)
@@ -40,11 +38,7 @@ def mole(rng: np.random.Generator, side: int = 160) -> tuple[NDArray[np.uint8], 
     reach = np.hypot(*((axis - rng.uniform(-0.3, 0.3)) / rng.uniform(0.3, 0.6) for axis in (x, y)))
     mask: NDArray[np.bool_] = reach + 0.12 * _texture(rng, x.shape, side / 16) < 1
     pigment = gaussian_filter(mask * (1 + 0.2 * _texture(rng, x.shape, side / 50)), 1.5) * rng.uniform(0.6, 1)
-    skin = (
-        np.array([225, 180, 160])
-        * rng.uniform(0.8, 1.05)
-        * (1 + 0.03 * _texture(rng, x.shape, side / 8))[..., None]
-    )
+    skin = np.array([225, 180, 160]) * rng.uniform(0.8, 1.05) * (1 + 0.03 * _texture(rng, x.shape, side / 8))[..., None]
     image = skin * (1 - pigment[..., None] * [0.4, 0.52, 0.56]) + rng.normal(0, 4, skin.shape)
     return image.clip(0, 255).astype(np.uint8), mask
 

@@ -56,9 +56,7 @@ def thumbnails(scan: Scan) -> Tensor:
     peaks = slices.amax((0, 1))
     filled = peaks >= peaks.min().lerp(peaks.max(), _BLANK)
     if peaks.min() <= slices.min().lerp(slices.max(), _BLANK):
-        rows, columns = (
-            slice(found[0], found[-1] + 1) for found in (filled.any(d).nonzero() for d in (1, 0))
-        )
+        rows, columns = (slice(found[0], found[-1] + 1) for found in (filled.any(d).nonzero() for d in (1, 0)))
         slices = slices[..., rows, columns]
     coloured = F.adaptive_avg_pool3d(slices[:, None], (3, *slices.shape[2:]))[:, 0]
     return resized(coloured, _SIDE_PX)
@@ -78,11 +76,7 @@ def feature(images: Tensor, encoder: VisionTransformer, method: str) -> Tensor:
     with torch.no_grad():
         (out,) = encoder(coloured.to(device), places.to(device), [shape.blocks])
         # Early blocks' class token says little, and its rare extremes would force a wide threshold.
-        pooled = (
-            encoder.output_norm(out[:, :1])
-            if method == "nearest"
-            else F.layer_norm(out[:, 1:], out.shape[-1:])
-        )
+        pooled = encoder.output_norm(out[:, :1]) if method == "nearest" else F.layer_norm(out[:, 1:], out.shape[-1:])
     return F.normalize(pooled.mean((0, 1)), dim=0).cpu()
 
 

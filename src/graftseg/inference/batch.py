@@ -11,9 +11,7 @@ from graftseg.progress import Progress
 from graftseg.scans import Scan, label_suffix, read_scan, write_labels
 
 
-def predict_files(
-    predictor: Predictor, paths: Sequence[Path], out: Path, progress: Progress
-) -> list[Outcome]:
+def predict_files(predictor: Predictor, paths: Sequence[Path], out: Path, progress: Progress) -> list[Outcome]:
     """One bad scan does not stop the rest. The next scan is read while this one is segmented."""
     inputs = _inputs(paths, out, {expert.plan.view.channels for expert in predictor.candidates})
     _refuse_overwriting(inputs, out, predictor.library.model.folder)

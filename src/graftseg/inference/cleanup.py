@@ -26,10 +26,7 @@ def boxes(labels: NDArray[Any], groups: Sequence[NDArray[np.intp]]) -> list[Box 
     singles = dict(enumerate(ndimage.find_objects(labels), 1))
     found = [[box for value in group if (box := singles.get(int(value)))] for group in groups]
     return [
-        tuple(
-            slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*parts, strict=True)
-        )
-        or None
+        tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*parts, strict=True)) or None
         for parts in found
     ]
 

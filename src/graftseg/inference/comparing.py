@@ -25,9 +25,7 @@ def counted_as(
     """
     by_key = {name_key(name): structure for name, structure in zip(names, structures, strict=True)}
     nearest = {
-        value: next(
-            (by_key[key] for key in map(name_key, (name, *ancestors(name, parents))) if key in by_key), None
-        )
+        value: next((by_key[key] for key in map(name_key, (name, *ancestors(name, parents))) if key in by_key), None)
         for value, name in labels.items()
     }
     return [[v for v, found in nearest.items() if found and found.members <= s.members] for s in structures]

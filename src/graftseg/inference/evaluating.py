@@ -26,9 +26,7 @@ Source = Callable[[Case, Scan], tuple[LabelMap, Sequence[Collection[int]]]]
 _ROUTED_FOR_NAMES = 7
 
 
-def evaluate_model(
-    predictor: "Predictor", dataset: Dataset, tolerance_mm: float, progress: Progress
-) -> Evaluation:
+def evaluate_model(predictor: "Predictor", dataset: Dataset, tolerance_mm: float, progress: Progress) -> Evaluation:
     """Structures that the scans' family has never learned are left out."""
     experts = _serving(predictor, dataset)
     names = _names(dataset, experts)
@@ -100,9 +98,7 @@ def _serving(predictor: "Predictor", dataset: Dataset) -> Sequence[Expert]:
     if predictor.expert:
         return [predictor.expert]
     loads = read_each(dataset.load, dataset.cases[:_ROUTED_FOR_NAMES], 1)
-    votes = Counter(
-        predictor.route(loaded[0]).family for loaded in loads if not isinstance(loaded, DataError)
-    )
+    votes = Counter(predictor.route(loaded[0]).family for loaded in loads if not isinstance(loaded, DataError))
     model = predictor.library.model
     return model.family(votes.most_common(1)[0][0]) if votes else model.experts
 
@@ -110,9 +106,7 @@ def _serving(predictor: "Predictor", dataset: Dataset) -> Sequence[Expert]:
 def _names(dataset: Dataset, experts: Sequence[Expert]) -> list[str]:
     """Unnamed values mean what they did in the one expert's data that fits them best, or in the family's maps."""
     values = {structure.value for structure in dataset.structures if not structure.name}
-    legends: list[Mapping[int, str]] = [
-        {s.data_value: s.name for s in expert.structures} for expert in experts
-    ]
+    legends: list[Mapping[int, str]] = [{s.data_value: s.name for s in expert.structures} for expert in experts]
     legends.append({s.value: s.name for expert in experts for s in expert.structures})
     fits = [len(values ^ legend.keys()) + len(values - legend.keys()) * 1000 for legend in legends]
     best = {

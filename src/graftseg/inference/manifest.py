@@ -33,16 +33,12 @@ def write_manifest(folder: Path, outcomes: Sequence[Outcome]) -> None:
         partial.write_text(json.dumps({"cases": [outcome.model_dump() for outcome in outcomes]}, indent=1))
         partial.replace(folder / MANIFEST)
     except OSError as error:
-        raise GraftsegError(
-            f"{folder}: cannot be written to ({error.strerror}). Choose another --out."
-        ) from error
+        raise GraftsegError(f"{folder}: cannot be written to ({error.strerror}). Choose another --out.") from error
 
 
 def read_manifest(folder: Path) -> list[Outcome] | None:
     """None unless `predict` has written to this folder."""
     try:
-        return [
-            Outcome.model_validate(case) for case in json.loads((folder / MANIFEST).read_bytes())["cases"]
-        ]
+        return [Outcome.model_validate(case) for case in json.loads((folder / MANIFEST).read_bytes())["cases"]]
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -85,9 +85,7 @@ class Predictor:
                 owned.setdefault(expert.name, []).append(name)
         family = self.library.model.family(route.family)
         if not owned:
-            raise DataError(
-                f"This scan belongs to family '{route.family}', which has none of those structures."
-            )
+            raise DataError(f"This scan belongs to family '{route.family}', which has none of those structures.")
         experts = [self.library.model.expert(name) for name in owned]
         values = {s.name: s.value for e in experts for s in e.structures if s.name in owned[e.name]}
         parents = self.expert.parents if self.expert else family_parents(family)

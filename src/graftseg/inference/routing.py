@@ -74,9 +74,7 @@ def penalty(traits: Traits, acceptance: Acceptance) -> float:
         # CT runs as far along the body as the question needs, so its length says nothing of its kind.
         if (known := acceptance.sizes_mm.get(name)) and not (name == "length" and traits.hounsfield):
             below, above = _SLACK[name]
-            small, large = (
-                math.sqrt(max(1, x)) for x in (known.low / size / below, size / known.high / above)
-            )
+            small, large = (math.sqrt(max(1, x)) for x in (known.low / size / below, size / known.high / above))
             factor *= large * (min(small, _MOST_FOR_A_PART) if name == "length" else small)
     return factor
 

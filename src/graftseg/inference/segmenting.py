@@ -36,9 +36,7 @@ def segment(
 ) -> LabelMap:
     """(Z, Y, X) on the scan's grid: 0, or 1 + the index in `structures`."""
     names = [structure.name for structure in structures]
-    depths = torch.tensor(
-        [len(set(ancestors(name, parents)) & set(names)) for name in names], device=compute.device
-    )
+    depths = torch.tensor([len(set(ancestors(name, parents)) & set(names)) for name in names], device=compute.device)
     single = [np.flatnonzero(within(s.name, names, parents)) + 1 for s in structures if s.single_piece]
     slicing = Slicing.of(scan, view)
     # A slice is stretched a little, to a whole number of tokens.

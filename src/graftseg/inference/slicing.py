@@ -98,9 +98,7 @@ def own_window(values: NDArray[np.float32]) -> Window:
     return Window(low=low, high=high, centre=picked.mean(), spread=picked.std() or (high - low) or 1.0)
 
 
-def normalised(
-    scan: Scan, view: View, axis: int, size_px: tuple[int, int], indices: list[int] | None = None
-) -> Tensor:
+def normalised(scan: Scan, view: View, axis: int, size_px: tuple[int, int], indices: list[int] | None = None) -> Tensor:
     """(slices, channels, *size_px), from all slices across `axis` or those at `indices`."""
     pixels = scan.pixels
     if scan.is_picture and len(pixels) == 3 and view.channels == 1:

@@ -41,7 +41,7 @@ _CLIP = _Naming(
     "embeddings.patch_embedding",
     "embeddings.class_embedding",
     "embeddings.position_embedding.weight",
-)  # fmt: skip
+)
 _NAMINGS = {
     "dinov2": _Naming(
         "dinov2.",
@@ -52,12 +52,19 @@ _NAMINGS = {
     "vit": _Naming(
         "vit.",
         "encoder.layer",
-        ("layernorm_before", *_ATTENTION, "attention.output.dense", "layernorm_after", "intermediate.dense", "output.dense"),
+        (
+            "layernorm_before",
+            *_ATTENTION,
+            "attention.output.dense",
+            "layernorm_after",
+            "intermediate.dense",
+            "output.dense",
+        ),
         "layernorm",
     ),
     "clip": _CLIP,
     "clip_vision_model": _CLIP,
-}  # fmt: skip
+}
 
 
 def fetch(source: Source) -> Pretrained:

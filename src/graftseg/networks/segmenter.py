@@ -60,9 +60,7 @@ class Segmenter(nn.Module):
             if not name.startswith("backbone.") or name.endswith((".up", ".down"))
         }
 
-    def continue_from(
-        self, weights: Mapping[str, Tensor], earlier: Sequence[str], names: Sequence[str]
-    ) -> None:
+    def continue_from(self, weights: Mapping[str, Tensor], earlier: Sequence[str], names: Sequence[str]) -> None:
         """Start from the weights of an expert for the structures `earlier`. A new structure keeps its fresh head."""
         heads = {key: tensor.clone() for key, tensor in self.own_weights().items() if ".head." in key}
         for key, head in heads.items():

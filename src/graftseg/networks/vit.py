@@ -21,9 +21,7 @@ class Pretrained:
     @classmethod
     def within(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> "Pretrained":
         """From weights that may run to more blocks than `architecture` has."""
-        kept = (
-            n for n in weights if not n.startswith("blocks.") or int(n.split(".")[1]) < architecture.blocks
-        )
+        kept = (n for n in weights if not n.startswith("blocks.") or int(n.split(".")[1]) < architecture.blocks)
         return cls(architecture, {name: weights[name] for name in kept})
 
     def first(self, blocks: int | None) -> "Pretrained":
@@ -90,9 +88,7 @@ class VisionTransformer(nn.Module):
         patches = images.reshape(batch, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
         tokens = F.linear(patches.reshape(batch, rows * columns, -1), self.patch_weight, self.patch_bias)
         table = self.positions.permute(2, 0, 1)[None]
-        positions = F.grid_sample(
-            table, places.flatten(1, 2)[None], padding_mode="border", align_corners=False
-        )
+        positions = F.grid_sample(table, places.flatten(1, 2)[None], padding_mode="border", align_corners=False)
         tokens = tokens + positions[0].permute(1, 2, 0)
         tokens = self.input_norm(torch.cat([self.class_token.expand(batch, 1, -1), tokens], 1))
         tapped = []

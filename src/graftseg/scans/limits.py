@@ -15,6 +15,4 @@ def check_size(source: object, shape: Sequence[int], limit: int) -> None:
     if min(shape) < 1:
         raise DataError(f"{source}: its size is {size}, so it holds nothing.")
     if math.prod(shape) > limit:
-        raise DataError(
-            f"{source}: its size, {size}, is over the limit of {limit:,} values. Crop or shrink it."
-        )
+        raise DataError(f"{source}: its size, {size}, is over the limit of {limit:,} values. Crop or shrink it.")

@@ -125,9 +125,7 @@ def _frames(shape: tuple[int, ...]) -> int:
     return shape[3] if len(shape) > 3 else 1
 
 
-def _read_values(
-    stream: BufferedIOBase, header: "Nifti1Header", shape: tuple[int, ...], path: Path
-) -> NDArray[Any]:
+def _read_values(stream: BufferedIOBase, header: "Nifti1Header", shape: tuple[int, ...], path: Path) -> NDArray[Any]:
     try:
         dtype = header.get_data_dtype()
     except KeyError:

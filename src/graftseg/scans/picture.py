@@ -97,9 +97,7 @@ def _refuse_stack(picture: ImageFile.ImageFile, path: Path) -> None:
 def _refuse_planes(picture: ImageFile.ImageFile, tags: Mapping[int, Any], path: Path) -> None:
     """Pillow would give noise for deep colour kept plane by plane, and only the first of several greys."""
     samples = tags.get(Tag.SamplesPerPixel, 1)
-    is_deep_planar = (
-        tags.get(Tag.PlanarConfiguration) == PLANAR and max(tags.get(Tag.BitsPerSample, (1,))) > 8
-    )
+    is_deep_planar = tags.get(Tag.PlanarConfiguration) == PLANAR and max(tags.get(Tag.BitsPerSample, (1,))) > 8
     if samples > 1 and (is_deep_planar or len(picture.getbands()) == 1):
         raise DataError(
             f"{path}: this arrangement of {samples} TIFF channels is not read. "

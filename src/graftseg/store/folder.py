@@ -60,9 +60,7 @@ def _read(path: Path) -> bytes:
 def _verified(folder: Path, file: File) -> bytes:
     content = _read(folder / file.path)
     if hashlib.sha256(content).hexdigest() != file.sha256:
-        raise ModelError(
-            f"{folder / file.path}: changed or cut short since it was stored. Restore it from a copy."
-        )
+        raise ModelError(f"{folder / file.path}: changed or cut short since it was stored. Restore it from a copy.")
     return content
 
 

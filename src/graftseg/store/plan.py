@@ -72,11 +72,7 @@ class Plan(Frozen):
 
     def describe(self) -> str:
         view = self.view
-        scale = (
-            f"pictures scaled to {view.side_px:g} px"
-            if view.is_for_pictures
-            else f"pixels of {view.pixel_mm:g} mm"
-        )
+        scale = f"pictures scaled to {view.side_px:g} px" if view.is_for_pictures else f"pixels of {view.pixel_mm:g} mm"
         parts = (
             f"{self.steps} steps" if self.steps else f"{self.minutes:g} minutes",
             scale,

@@ -66,9 +66,7 @@ class SliceCache:
             raise GraftsegError(
                 f"{tempfile.gettempdir()}: no room for the prepared scans. Free some, or set TMPDIR to another disk."
             ) from error
-        return Entry(
-            offset, slicing, (height, width), codes.dtype, coded.table, drawn, self._places(codes, coded)
-        )
+        return Entry(offset, slicing, (height, width), codes.dtype, coded.table, drawn, self._places(codes, coded))
 
     def _places(self, codes: NDArray[Any], coded: Coded) -> dict[int, NDArray[np.uint16]]:
         places = {}
@@ -86,9 +84,7 @@ class SliceCache:
 
         def window(start: int, plane: int, dtype: np.dtype[Any]) -> NDArray[Any]:
             self._file.seek(start + (plane * height + rows.start) * width * dtype.itemsize)
-            return np.frombuffer(self._file.read(count * dtype.itemsize), dtype).reshape(-1, width)[
-                :, columns
-            ]
+            return np.frombuffer(self._file.read(count * dtype.itemsize), dtype).reshape(-1, width)[:, columns]
 
         half = np.dtype(np.float16)
         shown = entry.slicing.neighbours(index, self.view)

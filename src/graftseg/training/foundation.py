@@ -29,9 +29,7 @@ def foundations(
     """The backbone, and the router's encoder. Where they are one network, they share one file."""
     if replaces:
         backbone, encoder = replaces.backbone, replaces.acceptance.encoder
-        return Foundation(backbone, library.pretrained(backbone)), Foundation(
-            encoder, library.pretrained(encoder)
-        )
+        return Foundation(backbone, library.pretrained(backbone)), Foundation(encoder, library.pretrained(encoder))
     if recipe.router.encoder:
         return _obtain(recipe.backbone, library, writer), _obtain(recipe.router.encoder, library, writer)
     blocks, router_blocks = recipe.backbone.blocks, recipe.router.backbone_blocks

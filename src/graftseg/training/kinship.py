@@ -36,9 +36,7 @@ class Kinship:
             if column.any() and self._compared.get(name, _CASES_PER_STRUCTURE) < _CASES_PER_STRUCTURE
         }
         for expert in self.placement.relatives if new else ():
-            old = [
-                (i, s.name) for i, s in enumerate(expert.structures, 1) if s.name not in self.placement.names
-            ]
+            old = [(i, s.name) for i, s in enumerate(expert.structures, 1) if s.name not in self.placement.names]
             if not old or misfit(scan, expert.plan.view):
                 continue
             network, compute = self.library.network(expert), self.library.compute
@@ -56,11 +54,7 @@ class Kinship:
     def parents(self, shapes: Sequence[Sequence[Shape | None]]) -> dict[str, str]:
         """The nesting of the new expert's structures. What the family has settled is kept, never changed."""
         names, known = self.placement.names, self.placement.known
-        found = [
-            (name, names[place])
-            for i, name in enumerate(names)
-            if (place := enclosing(shapes, i)) is not None
-        ]
+        found = [(name, names[place]) for i, name in enumerate(names) if (place := enclosing(shapes, i)) is not None]
         shares = {pair: fmean(values) for pair, values in self._inside.items()}
         found += sorted((pair for pair in shares if shares[pair] >= _INSIDE), key=lambda pair: -shares[pair])
         parents = family_parents(self.placement.relatives)

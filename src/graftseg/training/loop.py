@@ -51,9 +51,7 @@ def train(
         optimizer.step(done)
         step += 1
         spent_s = budget.elapsed_s - began_s
-        done = (
-            step / budget.steps if budget.steps else spent_s / (spent_s + max(budget.left_s - reserve_s(), 0))
-        )
+        done = step / budget.steps if budget.steps else spent_s / (spent_s + max(budget.left_s - reserve_s(), 0))
         if done >= 1 or (done >= (len(curve) + 1) / _VALIDATIONS and len(losses) >= _STEPS_BETWEEN):
             network.eval()
             dice = objective.validate()

@@ -41,9 +41,7 @@ class Muon:
 
     def direction(self, gradients: Tensor) -> Tensor:
         self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradients
-        return (
-            orthogonal(gradients.lerp(self.mean, _MOMENTUM)) * _MUON_RMS * math.sqrt(max(gradients.shape[1:]))
-        )
+        return orthogonal(gradients.lerp(self.mean, _MOMENTUM)) * _MUON_RMS * math.sqrt(max(gradients.shape[1:]))
 
 
 def orthogonal(matrices: Tensor) -> Tensor:
@@ -81,9 +79,7 @@ class Optimizer:
         """`done` is the share of the work behind us. Gradients are clipped to a norm of 1, and then cleared."""
         stacks = [_taken_gradients(weights) for weights in self.groups.values()]
         clip = 1 / torch.stack([stack.norm() for stack in stacks]).norm().clamp(min=1)
-        for ((peak, is_matrix, _), weights), rule, stack in zip(
-            self.groups.items(), self.rules, stacks, strict=True
-        ):
+        for ((peak, is_matrix, _), weights), rule, stack in zip(self.groups.items(), self.rules, stacks, strict=True):
             rate = peak * rate_factor(self.schedule, done)
             for weight, direction in zip(weights, rule.direction(stack * clip), strict=True):
                 weight.mul_(1 - rate * self.schedule.weight_decay * is_matrix)
@@ -91,9 +87,7 @@ class Optimizer:
 
 
 def _taken_gradients(weights: Sequence[Tensor]) -> Tensor:
-    stack = torch.stack(
-        [weight.grad.reshape(len(weight), -1) for weight in weights if weight.grad is not None]
-    )
+    stack = torch.stack([weight.grad.reshape(len(weight), -1) for weight in weights if weight.grad is not None])
     for weight in weights:
         weight.grad = None
     return stack

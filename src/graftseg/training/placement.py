@@ -93,9 +93,7 @@ def _name(structure: datasets.Structure, expert: str, count: int, replaces: Expe
     return inherited.get(structure.value) or (expert if count == 1 else f"{expert}_{structure.value}")
 
 
-def _values(
-    structures: Sequence[datasets.Structure], names: Sequence[str], known: dict[str, int]
-) -> tuple[int, ...]:
+def _values(structures: Sequence[datasets.Structure], names: Sequence[str], known: dict[str, int]) -> tuple[int, ...]:
     """A structure keeps its own value where that is free; the others follow the family's highest."""
     wished = {name: structure.value for name, structure in zip(names, structures, strict=True)}
     values = {name: value for name, value in wished.items() if value not in known.values()} | known

@@ -28,7 +28,7 @@ _CORES_PER_GPU = 32
 _SIDES = re.compile(r"left|right|(?<![a-z])(l|r|lt|rt|sin|dex)(?![a-z])", re.IGNORECASE)
 
 
-def fitted(budget: Budget, structures: int, compute: Compute) -> Budget:
+def with_length(budget: Budget, structures: int, compute: Compute) -> Budget:
     """The budget, with a length picked if the user gave none."""
     if budget.minutes or budget.steps:
         return budget
@@ -53,9 +53,7 @@ def make_plan(
     any_way_up = mirror and prints[0].is_picture and _has_no_upright(prints)
     planned = view or _view(prints, channel_names, axis, effort)
     scales = [_in_plane(each.geometry.spacing_mm, axis) / _pixel(each, planned) for each in prints]
-    slice_px = np.median(
-        [_in_plane(p.geometry.shape, axis) * s for p, s in zip(prints, scales, strict=True)], 0
-    )
+    slice_px = np.median([_in_plane(p.geometry.shape, axis) * s for p, s in zip(prints, scales, strict=True)], 0)
     spans_px = [_in_plane(_span(p), axis) * s for p, s in zip(prints, scales, strict=True) if any(p.shapes)]
     # A crop that nearly covers the slice may as well show all of it.
     crop = _CROP_PX * max(effort, 1) ** 0.05
@@ -66,9 +64,7 @@ def make_plan(
     if view is None and not planned.is_for_pictures:
         window_px = np.maximum(np.median(spans_px, 0) + 2 * STRIDE, crop_px)
         is_compact = window_px.prod() < 0.5 * slice_px.prod()
-        planned = planned.model_copy(
-            update={"locating": _locating(prints, axis, crop_px) if is_compact else None}
-        )
+        planned = planned.model_copy(update={"locating": _locating(prints, axis, crop_px) if is_compact else None})
     return Plan(
         view=planned,
         crop_px=crop_px,

@@ -24,10 +24,12 @@ _LEAST_CASES = 5
 # Shares of the whole budget, start-up included, by which each pass should have ended.
 _FIRST_LOOK_SHARE = 0.1
 _READING_SHARE = 0.4
+_TOO_LATE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Prepared:
+    cache: SliceCache
     training: list[Entry] = field(default_factory=list)
     held_out: dict[Case, Entry] = field(default_factory=dict)
     shapes: list[list[Shape | None]] = field(default_factory=list)
@@ -42,9 +44,7 @@ def first_look(
 
     def visit(case: Case, scan: Scan, labels: Labels) -> None:
         if relative and (reason := misfit(scan, relative.plan.view)):
-            raise GraftsegError(
-                f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}."
-            )
+            raise GraftsegError(f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}.")
         each = Fingerprint.of(scan, labels, reader.dataset.structures)
         if len(prints) < _FIRST_LOOK_CASES or any(each.shapes):
             prints.append(each)
@@ -52,9 +52,7 @@ def first_look(
 
     def enough() -> bool:
         is_late = budget.elapsed_s > budget.share_s(_FIRST_LOOK_SHARE)
-        return len(prints) >= (_LEAST_CASES if is_late else _FIRST_LOOK_CASES) and any(
-            any(p.shapes) for p in prints
-        )
+        return len(prints) >= (_LEAST_CASES if is_late else _FIRST_LOOK_CASES) and any(any(p.shapes) for p in prints)
 
     reader.read(reader.training_cases, visit, enough)
     return prints, verdicts
@@ -69,7 +67,7 @@ def prepare(
     progress: Progress,
 ) -> Prepared:
     """Cache every case, or as many as leave most of the budget for training."""
-    prepared = Prepared()
+    prepared = Prepared(cache)
 
     def count() -> int:
         return len(prepared.training) + len(prepared.held_out)
@@ -90,14 +88,15 @@ def prepare(
         update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
 
     def enough() -> bool:
-        return (
-            budget.elapsed_s > budget.share_s(_READING_SHARE)
-            and count() >= _LEAST_CASES
-            and bool(prepared.shapes)
-        )
+        return budget.elapsed_s > budget.share_s(_READING_SHARE) and count() >= _LEAST_CASES and bool(prepared.shapes)
 
     with progress.task("Reading") as update:
         reader.read(reader.cases, visit, enough)
+    if budget.elapsed_s > budget.share_s(_TOO_LATE_SHARE):
+        raise GraftsegError(
+            f"Starting up and reading the data took {budget.elapsed_s:.0f} s, which leaves no time to train. "
+            "Give more --minutes."
+        )
     if count() < len(reader.cases):
         progress.say(
             f"There was time to read {count()} of {len(reader.cases)} cases. More --minutes would use the rest."

@@ -54,6 +54,4 @@ class Reader:
 
         found = survey(replace(self.dataset, cases=tuple(cases)), visit_case, self.threads, enough)
         if found.problems or problems:
-            raise DataError(
-                [*(survey(self.dataset, threads=self.threads).problems or found.problems), *problems]
-            )
+            raise DataError([*(survey(self.dataset, threads=self.threads).problems or found.problems), *problems])

@@ -66,9 +66,7 @@ class Sampler:
         entry = self.entries[int(rng.integers(len(self.entries)))]
         return entry, int(rng.integers(entry.slicing.count)), rng.random(2) * entry.size_px[::-1]
 
-    def _crop(
-        self, entry: Entry, index: int, point: NDArray[np.float64]
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _crop(self, entry: Entry, index: int, point: NDArray[np.float64]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         size = np.array(entry.size_px[::-1])
         scale = size / entry.slicing.extent_px[::-1]
         pose = scale[:, None] * draw_pose(self.plan.augmentation, self.rng)
@@ -96,7 +94,5 @@ class Sampler:
         labels[found] = sampled[len(planes) :]
         known = (1 - labels[-1:]) * torch.tensor(entry.drawn)[:, None, None]
         tokens = self.plan.crop_px // STRIDE
-        places = (
-            points.view(tokens, STRIDE, tokens, STRIDE, 2).mean((1, 3)) * torch.tensor(2 / size).float() - 1
-        )
+        places = points.view(tokens, STRIDE, tokens, STRIDE, 2).mean((1, 3)) * torch.tensor(2 / size).float() - 1
         return sampled[: len(planes)], places, labels[:-1], known

@@ -2,17 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
 from graftseg.datasets import Case, Dataset
+from graftseg.devices import Compute
 from graftseg.inference.comparing import counted_as, mask_pairs
-from graftseg.inference.joining import LabelMap
+from graftseg.inference.segmenting import segment
 from graftseg.metrics import dice
-from graftseg.scans import Scan
+from graftseg.networks.segmenter import Segmenter
 from graftseg.store.plan import View
+from graftseg.store.records import Structure
 from graftseg.training.budget import Budget
 from graftseg.training.cache import Entry
 
@@ -24,8 +26,8 @@ _STORING_S = 2.0
 class Validation:
     """As many held-out cases as fit in a small share of the budget."""
 
-    def __init__(self, held_out: Mapping[Case, Entry], view: View, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, dataset: Dataset, held_out: Mapping[Case, Entry], view: View, budget: Budget) -> None:
+        self.dataset, self.view, self.budget = dataset, view, budget
         self._pixels = {
             case: entry.slicing.count * math.prod(entry.slicing.extent_px) * len(view.flips)
             for case, entry in list(held_out.items())[:_MOST_CASES]
@@ -38,13 +40,14 @@ class Validation:
 
     def run(
         self,
-        dataset: Dataset,
-        names: Sequence[str],
+        network: Segmenter,
+        structures: Sequence[Structure],
         parents: Mapping[str, str],
-        segment: Callable[[Scan], LabelMap],
+        compute: Compute,
         seconds_per_px: float,
     ) -> tuple[int, dict[str, float]]:
         """The number of cases scored, and each structure's mean Dice over those that hold it."""
+        dataset, names = self.dataset, [structure.name for structure in structures]
         scores: dict[str, list[float]] = defaultdict(list)
         counted = counted_as(dataset.structures, names, dict(enumerate(names, 1)), parents)
         done = 0
@@ -52,7 +55,8 @@ class Validation:
             if pixels * seconds_per_px > self.budget.left_s - _STORING_S:
                 break
             scan, labels = dataset.load(case)
-            for index, predicted, reference in mask_pairs(segment(scan), counted, labels, dataset.structures):
+            voxels = segment(scan, network, self.view, structures, parents, compute)
+            for index, predicted, reference in mask_pairs(voxels, counted, labels, dataset.structures):
                 if reference.any():
                     scores[names[index]].append(dice(predicted, reference))
             done += 1

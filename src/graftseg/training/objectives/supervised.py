@@ -40,9 +40,7 @@ class Supervised:
         if not self.held_out:
             return None
         started = time.monotonic()
-        counts = [
-            _overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in self.held_out
-        ]
+        counts = [_overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in self.held_out]
         shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()
         pixels = sum(batch.images[:, 0].numel() for batch in self.held_out)
         self.seconds_per_px = (time.monotonic() - started) / pixels
