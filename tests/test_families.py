@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -37,6 +39,16 @@ def test_training_further_starts_from_the_weights_and_takes_over(model, hearts, 
     model.learn(hearts, name="heart2", replaces="heart", steps=10)
     assert model.predict(heart_scan).experts == ("heart2",)
     assert model.evaluate(new_hearts).dice > 75
+    with pytest.raises(GraftsegError, match="--replaces heart2"):
+        model.learn(hearts, name="again", steps=1)
+    model.learn(hearts, name="sibling", replaces="heart", steps=1)
+    assert model.predict(heart_scan).experts == ("sibling",)
+
+
+def test_a_replacement_for_sided_structures_stops_mirroring(clinic, moles, tmp_path):
+    model = Model(shutil.copytree(clinic.folder, tmp_path / "m"), quiet=True)
+    assert len(model.info()["experts"][1]["plan"]["view"]["flips"]) > 1
+    assert model.learn(moles, name="eye", replaces="mole", labels={1: "left_eye"}, steps=1).plan.view.flips == ((),)
 
 
 @pytest.mark.parametrize("order", [("organ", "spot"), ("spot", "organ")])

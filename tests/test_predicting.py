@@ -97,6 +97,48 @@ def test_predicting_again_does_not_take_earlier_masks_for_scans(heart_model, new
     assert len(first) == 3 and heart_model.predict_files(inbox, inbox / "masks") == first
 
 
+def test_an_output_folder_keeps_what_users_add_or_correct(heart_model, new_hearts, heart_scan, tmp_path):
+    second, third = sorted((new_hearts / "imagesTr").iterdir())[1:]
+    for scan in (heart_scan, second, heart_scan):
+        heart_model.predict_files(scan, tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert [[case["output"] for case in manifest[key]] for key in ("cases", "earlier")] == [
+        ["heart_200.nii.gz"],
+        ["heart_201.nii.gz"],
+    ]
+    for scan, name in ((second, "heart_201.nii.gz"), (third, "heart_202.nii.gz")):
+        (tmp_path / name).write_bytes(b"the user's")
+        with pytest.raises(GraftsegError, match="would be overwritten"):
+            heart_model.predict_files(scan, tmp_path)
+        assert (tmp_path / name).read_bytes() == b"the user's"
+
+
+def test_a_scan_that_now_fails_keeps_no_stale_mask(heart_model, heart_scan, tmp_path):
+    scan = shutil.copy(heart_scan, tmp_path / "a.nii.gz")
+    assert heart_model.predict_files(scan, tmp_path / "out")[0].output == "a.nii.gz"
+    scan.write_bytes(b"")
+    assert heart_model.predict_files(scan, tmp_path / "out")[0].status == "error"
+    assert not (tmp_path / "out" / "a.nii.gz").exists()
+
+
+def test_numbered_scans_stay_apart_and_channels_together_when_a_model_knows_both(model, hearts, new_hearts, tmp_path):
+    (tmp_path / "in").mkdir()
+    for number, path in enumerate(sorted((new_hearts / "imagesTr").iterdir())[:2]):
+        shutil.copy(path, tmp_path / "in" / f"patient_{number:04d}.nii.gz")
+    before = model.predict_files(tmp_path / "in", tmp_path / "out")
+    two = derive(hearts, tmp_path / "two", {"wall": 1}, lambda i, v: (np.stack([i, v == 2], -1), v == 2), "ab")
+    model.learn(two, name="two", steps=1)
+    after = model.predict_files(tmp_path / "in", tmp_path / "out")
+    assert len(before) == 2 and [each.sha256 for each in after] == [each.sha256 for each in before]
+    assert [each.experts for each in model.predict_files(two / "imagesTr", tmp_path / "out")] == [("two",)] * 10
+
+
+def test_a_scan_too_large_for_the_memory_is_one_error(heart_model, new_hearts, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftseg.inference.predicting.segment", lambda *_: np.empty(2**60, np.uint8))
+    outcomes = heart_model.predict_files(new_hearts / "imagesTr", tmp_path)
+    assert [outcome.status for outcome in outcomes] == ["error"] * 3
+
+
 def test_an_open_model_sees_experts_that_another_adds(model, moles, heart_scan):
     model.predict(heart_scan)
     Model(model.folder, quiet=True).learn(moles, name="mole", steps=1)

@@ -12,6 +12,7 @@ from graftseg.inference.joining import join
 from graftseg.inference.nesting import ancestors
 from graftseg.inference.tiling import tiled_logits
 from graftseg.networks.vit import even_places
+from graftseg.store.records import Structure
 
 PARENTS = {"tumour": "liver", "necrosis": "tumour"}
 VALUES = {"liver": 6, "spleen": 1, "tumour": 300, "necrosis": 7, "kidney": 2}
@@ -40,10 +41,20 @@ def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
     assert join(maps, [["liver"]], {"liver": 6}, PARENTS).tolist() == [[[0, 6, 6, 0]]]
 
 
+def _cleaned(row, **single_piece):
+    labels = np.array([[row]], np.uint8)
+    structures = [Structure(name=name, value=0, data_value=0, single_piece=one) for name, one in single_piece.items()]
+    drop_strays(labels, structures, PARENTS)
+    return labels.ravel().tolist()
+
+
 def test_strays_go_while_a_rival_piece_and_scattered_lesions_stay():
-    labels = np.array([[[1, 1, 2, 1, 1, 1, 0, 1, 2, 0, 1, 1, 1, 0, 3, 3, 3, 0, 3]]], np.uint8)
-    drop_strays(labels, [np.array([1, 2])])
-    assert labels.ravel().tolist() == [1, 1, 2, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 0, 3, 3, 3, 0, 3]
+    row = [1, 1, 2, 1, 1, 1, 0, 1, 2, 0, 1, 1, 1, 0, 3, 3, 3, 0, 3]
+    assert _cleaned(row, liver=True, tumour=False, node=False) == [*row[:7], 0, 0, *row[9:]]
+
+
+def test_a_nested_stray_leaves_no_hole_in_its_parent():
+    assert _cleaned([2, 2, 2, 1, 2, 1, 0, 2], liver=True, tumour=True) == [2, 2, 2, 1, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("tokens", [(1, 1), (3, 29), (61, 50)])

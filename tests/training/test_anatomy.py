@@ -25,9 +25,15 @@ def test_a_box_is_measured_as_by_hand():
 def test_a_structure_that_sometimes_scatters_is_never_cleaned():
     whole = _shapes((5, np.s_[2:8, 2:8, 2:8]))[0]
     scattered = _shapes((5, np.s_[2:8, 2:8, 2:8]), (5, np.s_[12:15, 12:15, 12:15]))[0]
-    assert is_single_piece([whole] * 5 + [None])
+    assert is_single_piece([whole] * 9 + [None])
     assert not is_single_piece([whole] * 19 + [scattered])
-    assert not is_single_piece([whole])
+    assert not is_single_piece([whole] * 5)
+
+
+def test_a_lesion_needs_many_cases_to_count_as_single():
+    lesions = [_shapes((5, np.s_[2:stop, 2:stop, 2:stop]))[0] for stop in (4, 8, 16)]
+    assert not is_single_piece(lesions * 10)
+    assert is_single_piece(lesions * 20)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ def test_thin_structures_and_long_budgets_get_more_pixels():
     assert broad < thin < longer <= 800
 
 
+def test_a_hairline_in_a_large_picture_stays_two_pixels_thick():
+    assert _plan([(0.5, 0.002)], ["a"], side=1500).view.side_px == pytest.approx(1000, rel=0.15)
+
+
 def test_only_ct_gets_a_fixed_window_and_padding_stays_out_of_it():
     volume = {"discs": [(0.5, 0.2)], "names": ["a"], "side": 64, "spacing_mm": (1, 1, 2)}
     assert _plan(**volume).view.windows == (None,)
@@ -72,5 +76,9 @@ def test_neighbouring_slices_are_shown_only_when_they_are_near():
 
 
 def test_a_length_is_picked_only_when_none_is_given():
-    assert with_length(Budget(None, 7, 0), 3, CPU) == Budget(None, 7, 0)
-    assert 2 <= with_length(Budget(None, None, 0), 1, CPU).minutes < with_length(Budget(None, None, 0), 13, CPU).minutes
+    assert with_length(Budget(None, 7, 0), 3, 9, CPU) == Budget(None, 7, 0)
+    assert (
+        2
+        <= with_length(Budget(None, None, 0), 1, 9, CPU).minutes
+        < with_length(Budget(None, None, 0), 13, 9, CPU).minutes
+    )

@@ -58,7 +58,7 @@ def thumbnails(scan: Scan) -> Tensor:
     if peaks.min() <= slices.min().lerp(slices.max(), _BLANK):
         rows, columns = (slice(found[0], found[-1] + 1) for found in (filled.any(d).nonzero() for d in (1, 0)))
         slices = slices[..., rows, columns]
-    coloured = F.adaptive_avg_pool3d(slices[:, None], (3, *slices.shape[2:]))[:, 0]
+    coloured = F.adaptive_avg_pool3d(slices[:, None], (3, None, None))[:, 0]
     return resized(coloured, _SIDE_PX)
 
 

@@ -1,11 +1,13 @@
 """Predicting for files and folders: a label map per scan, and a manifest of them all."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from graftseg.datasets import Input, find_inputs, read_each
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.manifest import MANIFEST, Outcome, read_manifest, write_manifest
+from graftseg.inference.manifest import MANIFEST, Manifest, Outcome
 from graftseg.inference.predicting import Predictor
 from graftseg.progress import Progress
 from graftseg.scans import Scan, label_suffix, read_scan, write_labels
@@ -13,64 +15,90 @@ from graftseg.scans import Scan, label_suffix, read_scan, write_labels
 
 def predict_files(predictor: Predictor, paths: Sequence[Path], out: Path, progress: Progress) -> list[Outcome]:
     """One bad scan does not stop the rest. The next scan is read while this one is segmented."""
-    inputs = _inputs(paths, out, {expert.plan.view.channels for expert in predictor.candidates})
-    _refuse_overwriting(inputs, out, predictor.library.model.folder)
+    before = Manifest.read(out)
+    # An output folder inside an input folder holds earlier masks, not scans.
+    skipped = out if before and not any(path.resolve().is_relative_to(out.resolve()) for path in paths) else None
+    inputs = [part for item in find_inputs(paths, skipped) for part in _as_scans(item, predictor)]
+    if out.resolve().is_relative_to(predictor.library.model.folder.resolve()):
+        raise GraftsegError(f"{out}: this is inside the model, which holds no masks. Choose another --out.")
+    _refuse_overwriting(inputs, out, before)
+    earlier = before.masks if before else {}
+    pending = dict.fromkeys([*(before.pending if before else ()), *map(_output, inputs)])
     outcomes: list[Outcome] = []
-    write_manifest(out, outcomes)
+
+    def record() -> None:
+        Manifest(cases=tuple(outcomes), earlier=tuple(earlier.values()), pending=tuple(pending)).write(out)
+
+    record()
     try:
         with progress.task("Predicting") as update:
             scans = read_each(lambda item: read_scan(item.paths), inputs, 1)
             for item, scan in zip(inputs, scans, strict=True):
                 outcomes.append(_outcome(predictor, item, scan, out))
+                del pending[_output(item)]
+                if earlier.pop(_output(item), None) and outcomes[-1].output is None:
+                    (out / _output(item)).unlink(missing_ok=True)  # it would pass for this run's
                 update(len(outcomes) / len(inputs), f"{len(outcomes)} of {len(inputs)} scans")
     finally:
-        write_manifest(out, outcomes)
+        record()
     return outcomes
 
 
-def _inputs(paths: Sequence[Path], out: Path, channels: set[int]) -> list[Input]:
-    """An output folder inside an input folder holds earlier masks, not scans."""
-    is_inside = not any(path.resolve().is_relative_to(out.resolve()) for path in paths)
-    found = find_inputs(paths, out if is_inside and read_manifest(out) is not None else None)
-    # Numbered files are one scan's channels only if some expert takes that many.
-    return [part for item in found for part in ([item] if len(item.paths) in channels else item.separately())]
+def _as_scans(item: Input, predictor: Predictor) -> list[Input]:
+    """Numbered files may be one scan's channels, or a scan each. The router decides, as for a fourth axis."""
+    channels = {expert.plan.view.channels for expert in predictor.candidates}
+    if len(item.paths) == 1 or len(item.paths) not in channels:
+        return item.separately()
+    if not channels & {1, 3}:
+        return [item]
+    try:
+        route = predictor.route(replace(read_scan(item.paths), may_be_time=True))
+    except DataError:
+        return item.separately()
+    return [item] if len(route.frames) == 1 else item.separately()
 
 
 def _output(item: Input) -> str:
     return item.name + label_suffix(item.paths[0])
 
 
-def _refuse_overwriting(inputs: Sequence[Input], out: Path, model: Path) -> None:
-    if out.resolve().is_relative_to(model.resolve()):
-        raise GraftsegError(f"{out}: this is inside the model, which holds no masks. Choose another --out.")
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _refuse_overwriting(inputs: Sequence[Input], out: Path, before: Manifest | None) -> None:
+    """Only what `predict` itself wrote may be replaced, and not once somebody has corrected it."""
     sources = {path.resolve() for item in inputs for path in item.paths}
-    is_ours = read_manifest(out) is not None
-    for target in (out / name for name in (MANIFEST, *map(_output, inputs))):
+    ours, written = ({MANIFEST, *before.pending}, before.masks) if before else (set(), {})
+    for name in (MANIFEST, *map(_output, inputs)):
+        target = out / name
         if target.resolve() in sources:
             raise GraftsegError(f"{target}: a mask would overwrite this input. Choose another --out.")
-        if not is_ours and target.exists():
+        is_unchanged = name in written and target.is_file() and _checksum(target) == written[name].sha256
+        if target.exists() and name not in ours and not is_unchanged:
             raise GraftsegError(
-                f"{target}: not from an earlier `predict`, and would be overwritten. Choose another --out."
+                f"{target}: not as an earlier `predict` left it, and would be overwritten. Choose another --out."
             )
 
 
 def _outcome(predictor: Predictor, item: Input, scan: Scan | DataError, out: Path) -> Outcome:
-    source = str(item.paths[0])
-    if isinstance(scan, DataError):
-        return Outcome(input=source, status="error", message=str(scan))
+    source, target = str(item.paths[0]), out / _output(item)
     try:
+        if isinstance(scan, DataError):
+            raise scan
         result = predictor.predict(scan)
         if result.voxels is not None:
-            write_labels(result.voxels, scan, out / _output(item))
+            write_labels(result.voxels, scan, target)
     except DataError as error:
         return Outcome(input=source, status="error", message=str(error))
     return Outcome(
         input=source,
-        output=None if result.voxels is None else _output(item),
+        output=None if result.voxels is None else target.name,
         status=result.status,
         experts=result.experts,
         labels=dict(result.labels),
         parents=dict(result.parents),
         distances=dict(result.distances),
         message=result.message,
+        sha256=None if result.voxels is None else _checksum(target),
     )

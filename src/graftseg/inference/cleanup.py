@@ -1,10 +1,13 @@
 """Removing stray pieces of the structures that came in one piece in the training labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from graftseg.inference.nesting import ancestors, within
+from graftseg.store.records import Structure
 
 Box = tuple[slice, ...]
 
@@ -31,11 +34,15 @@ def boxes(labels: NDArray[Any], groups: Sequence[NDArray[np.intp]]) -> list[Box 
     ]
 
 
-def drop_strays(labels: NDArray[Any], groups: Sequence[NDArray[np.intp]]) -> None:
-    """In place, in (Z, Y, X). A group is the values of one structure and of those nested in it."""
-    for group, box in zip(groups, boxes(labels, groups) if groups else (), strict=True):
+def drop_strays(labels: NDArray[Any], structures: Sequence[Structure], parents: Mapping[str, str]) -> None:
+    """In place, in a map (Z, Y, X) of 1 + each structure's index. A stray goes to the structure around it, if any."""
+    names = [structure.name for structure in structures]
+    around = {name: [names.index(outer) + 1 for outer in ancestors(name, parents) if outer in names] for name in names}
+    single = sorted((s.name for s in structures if s.single_piece), key=lambda name: -len(around[name]))
+    groups = [np.flatnonzero(within(name, names, parents)) + 1 for name in single]
+    for name, group, box in zip(single, groups, boxes(labels, groups) if groups else (), strict=True):
         if box is None:
             continue
         numbered, sizes = pieces(np.isin(labels[box], group, kind="sort"))
         if len(sizes) > 1:
-            labels[box][np.append(False, sizes < _KEPT_SHARE * sizes.max())[numbered]] = 0
+            labels[box][np.append(False, sizes < _KEPT_SHARE * sizes.max())[numbered]] = (*around[name], 0)[0]

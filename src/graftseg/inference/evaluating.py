@@ -11,7 +11,7 @@ from graftseg.datasets import Case, Dataset, name_key, read_each, read_predictio
 from graftseg.errors import DataError, GraftsegError
 from graftseg.inference.comparing import counted_as, mask_pairs
 from graftseg.inference.joining import LabelMap
-from graftseg.inference.manifest import read_manifest
+from graftseg.inference.manifest import Manifest
 from graftseg.metrics import Evaluation, score
 from graftseg.progress import Progress
 from graftseg.scans import Scan, stem
@@ -53,7 +53,8 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
     """Masks are matched by label value or, where `predict` made them and the data has names, by name."""
     names = [str(structure) for structure in dataset.structures]
     is_named = all(structure.name for structure in dataset.structures)
-    outcomes = {stem(Path(o.output)): o for o in read_manifest(folder) or () if o.output and is_named}
+    manifest = Manifest.read(folder) if is_named else None
+    outcomes = {stem(Path(name)): outcome for name, outcome in manifest.masks.items()} if manifest else {}
 
     def stored(case: Case, scan: Scan) -> tuple[LabelMap, Sequence[Collection[int]]]:
         voxels = read_prediction(dataset, case, scan, folder)

@@ -1,7 +1,6 @@
-"""`manifest.json`: what became of each input of a `predict`."""
+"""`manifest.json`: what became of each input of a `predict`, and which files in its folder are ours."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +13,7 @@ MANIFEST = "manifest.json"
 
 
 class Outcome(Frozen):
-    """`output` is relative to the manifest's folder. The other fields are those of `Result`."""
+    """`output` is relative to the manifest's folder, and `sha256` is its checksum. The rest is as in `Result`."""
 
     input: str
     output: str | None = None
@@ -24,21 +23,36 @@ class Outcome(Frozen):
     parents: dict[str, str] = Field(default_factory=dict)
     distances: dict[str, float] = Field(default_factory=dict)
     message: str | None = None
+    sha256: str | None = None
 
 
-def write_manifest(folder: Path, outcomes: Sequence[Outcome]) -> None:
-    partial = folder / f".{MANIFEST}.partial"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps({"cases": [outcome.model_dump() for outcome in outcomes]}, indent=1))
-        partial.replace(folder / MANIFEST)
-    except OSError as error:
-        raise GraftsegError(f"{folder}: cannot be written to ({error.strerror}). Choose another --out.") from error
+class Manifest(Frozen):
+    """`cases` are the latest run's, and `earlier` the masks that runs before it left in the folder.
 
+    `pending` names the outputs of a run that is under way, or was killed.
+    """
 
-def read_manifest(folder: Path) -> list[Outcome] | None:
-    """None unless `predict` has written to this folder."""
-    try:
-        return [Outcome.model_validate(case) for case in json.loads((folder / MANIFEST).read_bytes())["cases"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    cases: tuple[Outcome, ...]
+    earlier: tuple[Outcome, ...] = ()
+    pending: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest | None":
+        """None unless `predict` has written to this folder."""
+        try:
+            return cls.model_validate(json.loads((folder / MANIFEST).read_bytes()))
+        except (OSError, ValueError):
+            return None
+
+    @property
+    def masks(self) -> dict[str, Outcome]:
+        return {outcome.output: outcome for outcome in (*self.earlier, *self.cases) if outcome.output}
+
+    def write(self, folder: Path) -> None:
+        partial = folder / f".{MANIFEST}.partial"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            partial.write_text(json.dumps(self.model_dump(), indent=1))
+            partial.replace(folder / MANIFEST)
+        except OSError as error:
+            raise GraftsegError(f"{folder}: cannot be written to ({error.strerror}). Choose another --out.") from error

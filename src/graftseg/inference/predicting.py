@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from graftseg.datasets import name_key
 from graftseg.errors import DataError, GraftsegError
@@ -69,7 +70,9 @@ class Predictor:
 
     def _route(self, frames: Sequence[Scan]) -> Route:
         if self.expert is None:
-            matches = match_all(frames[0], self.library)
+            # Frames are alike and channels are not, so a series is judged by the worst of a few.
+            judged = (match_all(frames[index], self.library) for index in {0, len(frames) // 2, len(frames) - 1})
+            matches = [max(each, key=lambda match: match.distance) for each in zip(*judged, strict=True)]
             return Route(frames, owners(matches), matches)
         structures = () if misfit(frames[0], self.expert.plan.view) else self.expert.structures
         return Route(frames, {structure.name: self.expert for structure in structures})
@@ -105,7 +108,10 @@ class Predictor:
 
     def _segment(self, scan: Scan, expert: Expert) -> tuple[list[str], LabelMap]:
         network, compute = self.library.network(expert), self.library.compute
-        indices = segment(scan, network, expert.plan.view, expert.structures, expert.parents, compute)
+        try:
+            indices = segment(scan, network, expert.plan.view, expert.structures, expert.parents, compute)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
         return [structure.name for structure in expert.structures], indices
 
 

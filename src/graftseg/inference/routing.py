@@ -12,6 +12,7 @@ from torch import Tensor
 
 from graftseg.inference.appearance import Traits, distance, feature, thumbnails
 from graftseg.inference.library import Library
+from graftseg.inference.nesting import ancestors
 from graftseg.inference.slicing import misfit
 from graftseg.scans import Scan
 from graftseg.store.records import Acceptance, Backbone, Expert, Size
@@ -102,8 +103,6 @@ def owners(matches: Sequence[Match]) -> Mapping[str, Expert]:
 def _takes_over(match: Match, held: Match, family: Sequence[Match]) -> bool:
     if not match.accepts or (held.accepts and held.distance < _CLEARLY_NEARER * match.distance):
         return False
-    replaces = {member.expert.name: member.expert.replaces for member in family}
-    ancestor = match.expert.replaces
-    while ancestor not in (None, held.expert.name):
-        ancestor = replaces[ancestor]
-    return ancestor is not None
+    replaces = {member.expert.name: member.expert.replaces for member in family if member.expert.replaces}
+    newer, older = ([each.expert.name, *ancestors(each.expert.name, replaces)] for each in (match, held))
+    return len(newer) > 1 and newer[-1] == older[-1]  # both descend from one expert

@@ -37,7 +37,6 @@ def segment(
     """(Z, Y, X) on the scan's grid: 0, or 1 + the index in `structures`."""
     names = [structure.name for structure in structures]
     depths = torch.tensor([len(set(ancestors(name, parents)) & set(names)) for name in names], device=compute.device)
-    single = [np.flatnonzero(within(s.name, names, parents)) + 1 for s in structures if s.single_piece]
     slicing = Slicing.of(scan, view)
     # A slice is stretched a little, to a whole number of tokens.
     height, width = (max(1, round(side / STRIDE)) * STRIDE for side in slicing.extent_px)
@@ -58,19 +57,19 @@ def segment(
             for target, logits in zip(targets[start:], torch.stack(views).mean(0), strict=False):
                 _draw(logits, border, depths, target)
 
-    labels = np.zeros(scan.geometry.shape, np.min_scalar_type(len(structures)))
+    labels: LabelMap = np.zeros(scan.geometry.shape, np.min_scalar_type(len(structures)))
     window: Box = (slice(0, height), slice(0, width))
-    if view.locating and len(single) == len(structures):
+    if view.locating and all(structure.single_piece for structure in structures):
         step = min(max(round(view.locating.gap_mm / slicing.gap_mm), 1), slicing.count)
         sparse = range(step // 2, slicing.count, step)
         rough = np.zeros((len(sparse), height, width), labels.dtype)
         fill(rough, sparse, window)
-        drop_strays(rough, single)
-        found = boxes(rough, single)
+        drop_strays(rough, structures, parents)
+        found = boxes(rough, [np.flatnonzero(within(name, names, parents)) + 1 for name in names])
         if all(found):  # a structure that was not found could lie anywhere
             window = _around([box for box in found if box], view.locating.window_px, (height, width))
     fill(np.moveaxis(labels, slicing.axis, 0), range(slicing.count), window)
-    drop_strays(labels, single)
+    drop_strays(labels, structures, parents)
     return labels
 
 

@@ -77,7 +77,7 @@ def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float3
     if len(flat) <= count:
         return flat
     # Steps of the golden ratio (times 2**32, wrapping) never fall into step with the rows.
-    return flat[(np.arange(count, dtype=np.uint32) * 2654435769).astype(np.int64) * len(flat) >> 32]
+    return flat.take((np.arange(count, dtype=np.uint32) * 2654435769).astype(np.int64) * len(flat) >> 32)
 
 
 def is_hounsfield(channel: NDArray[np.float32]) -> bool:

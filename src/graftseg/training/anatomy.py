@@ -15,7 +15,8 @@ OUTER_SIZE = 2.0
 
 _ENCLOSED = 0.7
 _ONE_PIECE = 0.95
-_LEAST_EVIDENCE = 3
+_CASES_FOR_AN_ORGAN = 8
+_CASES_FOR_A_LESION = 50
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,17 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
 
 
 def is_single_piece(shapes: Sequence[Shape | None]) -> bool:
-    """Whether a structure is in one piece in all but one case in fifty. Lesions that scatter never are."""
-    whole = [shape.largest_share >= _ONE_PIECE for shape in shapes if shape]
-    return len(whole) >= _LEAST_EVIDENCE and sum(whole) >= 0.98 * len(whole)
+    """Whether a structure is in one piece in all but one case in fifty. Lesions that scatter never are.
+
+    A few cases can show that of an organ, which is always there and of much the same size. Anything else could
+    be a lesion that happened to come singly, and needs many.
+    """
+    seen = [shape for shape in shapes if shape]
+    if len(seen) < _CASES_FOR_AN_ORGAN:
+        return False
+    is_organ = len(seen) >= 0.8 * len(shapes) and np.log([shape.voxels for shape in seen]).std() < 0.7
+    whole = sum(shape.largest_share >= _ONE_PIECE for shape in seen)
+    return bool(is_organ or len(seen) >= _CASES_FOR_A_LESION) and whole >= 0.98 * len(seen)
 
 
 def enclosing(cases: Sequence[Sequence[Shape | None]], inner: int) -> int | None:

@@ -1,5 +1,6 @@
 """Prepared slices on disk, so that memory does not grow with the number of cases."""
 
+import shutil
 import tempfile
 from dataclasses import dataclass
 from typing import Any, Self
@@ -43,12 +44,17 @@ class SliceCache:
     def __init__(self, view: View, rng: np.random.Generator) -> None:
         self.view, self._rng = view, rng
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._room = shutil.disk_usage(tempfile.gettempdir()).free // 2
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+    @property
+    def is_full(self) -> bool:
+        return self._file.seek(0, 2) > self._room
 
     def add(self, scan: Scan, coded: Coded, drawn: tuple[bool, ...]) -> Entry:
         slicing = Slicing.of(scan, self.view)

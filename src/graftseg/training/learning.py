@@ -1,7 +1,7 @@
 """`learn`, from top to bottom: look at the data, plan, prepare, train, validate, store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -50,9 +50,9 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     recipe = _recipe(lesson, replaces)
     reader = Reader.open(lesson.data, lesson.labels, compute.threads)
     dataset = reader.dataset
-    budget = with_length(lesson.budget, len(dataset.structures), compute)
+    budget = with_length(lesson.budget, len(dataset.structures), len(reader.cases), compute)
 
-    prints, verdicts = first_look(reader, library, extends or replaces, budget)
+    prints, verdicts = first_look(reader, library, extends or replaces, lesson.budget)
     placement = place(model, name, dataset.structures, verdicts, extends, replaces)
     view = replaces.plan.view if replaces else None
     plan = make_plan(prints, placement.names, dataset.channel_names, budget, compute, recipe.schedule.batch, view)
@@ -63,7 +63,9 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     calibration = Calibration(VisionTransformer(encoder.pretrained).to(compute.device), recipe.router)
     kinship = Kinship(placement, library)
     with SliceCache(plan.view, np.random.default_rng(lesson.seed)) as cache:
-        prepared = prepare(reader, cache, calibration, kinship, budget, progress)
+        prepared = prepare(reader, cache, calibration, kinship, lesson.budget, progress)
+        if budget != lesson.budget:  # a length that the plan picked is all for training
+            budget = replace(budget, minutes=(plan.minutes or 0) + budget.elapsed_s / 60)
         parents = kinship.parents(prepared.shapes)
         blueprint = Blueprint(recipe, plan, backbone.pretrained, stacks_on, placement.names, parents, replaces)
         validation = Validation(dataset, prepared.held_out, plan.view, budget)

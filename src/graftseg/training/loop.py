@@ -15,7 +15,7 @@ from graftseg.training.objectives import Objective
 from graftseg.training.optimizers import Optimizer
 
 _VALIDATIONS = 10
-_STEPS_BETWEEN = 60  # so that validation stays a small part of a short run
+_STEPS_BETWEEN = 40  # so that validation stays a small part of a short run
 
 
 def train(
@@ -52,7 +52,7 @@ def train(
         step += 1
         spent_s = budget.elapsed_s - began_s
         done = step / budget.steps if budget.steps else spent_s / (spent_s + max(budget.left_s - reserve_s(), 0))
-        if done >= 1 or (done >= (len(curve) + 1) / _VALIDATIONS and len(losses) >= _STEPS_BETWEEN):
+        if done >= 1 or (done >= (len(curve) + 1) / _VALIDATIONS and len(losses) >= _STEPS_BETWEEN * bool(curve)):
             network.eval()
             dice = objective.validate()
             curve.append(CurvePoint(step=step, seconds=budget.elapsed_s, loss=fmean(losses), crop_dice=dice))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graftseg import datasets
 from graftseg.datasets import name_key
 from graftseg.errors import GraftsegError
-from graftseg.inference.routing import Match, first_to_accept
+from graftseg.inference.routing import Match, first_to_accept, owners
 from graftseg.recipes import Recipe
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Backbone, Expert
@@ -60,7 +60,7 @@ def place(
     if len({name_key(each) for each in names}) < len(names):
         raise GraftsegError(f"Two of the structures {', '.join(names)} share a name. Name each with --label.")
     if not replaces and taken[family] == len(verdicts) and all(name_key(each) in known for each in names):
-        holder = next(e for e in relatives if any(s.name == names[0] for s in e.structures))
+        holder = owners(verdicts[0])[names[0]]
         raise GraftsegError(
             f"Family '{family}' already takes these scans and has all their structures, so no mask would "
             f"change. To hand them to a new expert, add --replaces {holder.name}."

@@ -21,18 +21,21 @@ _CROP_PX = 112
 _THICKNESS_PX = 6.5  # how thick the thinnest structure should look
 _SIDE_PX = 104  # of a slice that one structure fills
 _ENLARGED_SIDE_PX = 224
-_MOST_SIDE_PX = 320
+_MOST_SIDE_PX = 320  # unless that would leave a structure thinner than the next
+_LEAST_THICKNESS_PX = 2.0
+_LARGEST_SIDE_PX = 2048
 _MOST_ENLARGED = 2.0
 _STEPS_PER_CORE_MINUTE = 400
 _CORES_PER_GPU = 32
 _SIDES = re.compile(r"left|right|(?<![a-z])(l|r|lt|rt|sin|dex)(?![a-z])", re.IGNORECASE)
 
 
-def with_length(budget: Budget, structures: int, compute: Compute) -> Budget:
+def with_length(budget: Budget, structures: int, cases: int, compute: Compute) -> Budget:
     """The budget, with a length picked if the user gave none."""
     if budget.minutes or budget.steps:
         return budget
-    return replace(budget, minutes=max(2, round(min(8 + 1.5 * structures, 60) / _cores(compute) ** 0.75)))
+    on_one_core = min(8 + 1.5 * structures, 60) * min(max(cases / 100, 1) ** 0.25, 3)
+    return replace(budget, minutes=max(2, round(on_one_core / _cores(compute) ** 0.75)))
 
 
 def make_plan(
@@ -59,14 +62,12 @@ def make_plan(
     crop = _CROP_PX * max(effort, 1) ** 0.05
     crop = math.sqrt(slice_px.prod()) if slice_px.prod() < 2 * crop**2 else crop
     crop_px = max(round(crop / STRIDE), 2) * STRIDE
-    if view is None and planned.is_for_pictures and mirror:
-        planned = planned.model_copy(update={"flips": ((), (-1,), (-2,), (-1, -2))[: 4 if any_way_up else 2]})
-    if view is None and not planned.is_for_pictures:
-        window_px = np.maximum(np.median(spans_px, 0) + 2 * STRIDE, crop_px)
-        is_compact = window_px.prod() < 0.5 * slice_px.prod()
-        planned = planned.model_copy(update={"locating": _locating(prints, axis, crop_px) if is_compact else None})
+    is_compact = np.maximum(np.median(spans_px, 0) + 2 * STRIDE, crop_px).prod() < 0.5 * slice_px.prod()
+    # These two follow from the labels at hand, so they are never inherited with a view.
+    flips = ((), (-1,), (-2,), (-1, -2))[: 4 if any_way_up else 2 if mirror and planned.is_for_pictures else 1]
+    locating = _locating(prints, axis, crop_px) if is_compact and not planned.is_for_pictures else None
     return Plan(
-        view=planned,
+        view=planned.model_copy(update={"flips": flips, "locating": locating}),
         crop_px=crop_px,
         batch=batch or min(round(6 * effort**0.28), 64),
         focus=0.8,
@@ -129,6 +130,7 @@ def _view(prints: Sequence[Fingerprint], channel_names: Sequence[str], axis: int
     pixel = min(thinnest / _THICKNESS_PX, max(shrunk, native))
     finest = max(native / _MOST_ENLARGED, side / (_ENLARGED_SIDE_PX * effort**0.12))
     pixel = max(pixel, min(finest, native), side / (_MOST_SIDE_PX * effort**0.25))
+    pixel = max(min(pixel, max(thinnest / _LEAST_THICKNESS_PX, native)), side / _LARGEST_SIDE_PX)
     if prints[0].is_picture:
         return View(windows=(None,) * channels, side_px=round(1 / pixel))
     gap = float(np.median([each.geometry.spacing_mm[axis] for each in prints]))

@@ -88,7 +88,8 @@ def prepare(
         update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
 
     def enough() -> bool:
-        return budget.elapsed_s > budget.share_s(_READING_SHARE) and count() >= _LEAST_CASES and bool(prepared.shapes)
+        is_late = budget.elapsed_s > budget.share_s(_READING_SHARE)
+        return (is_late or cache.is_full) and count() >= _LEAST_CASES and bool(prepared.shapes)
 
     with progress.task("Reading") as update:
         reader.read(reader.cases, visit, enough)
@@ -98,7 +99,6 @@ def prepare(
             "Give more --minutes."
         )
     if count() < len(reader.cases):
-        progress.say(
-            f"There was time to read {count()} of {len(reader.cases)} cases. More --minutes would use the rest."
-        )
+        remedy = "A TMPDIR with more room" if cache.is_full else "More --minutes"
+        progress.say(f"Training on {count()} of {len(reader.cases)} cases. {remedy} would use the rest.")
     return prepared

@@ -11,6 +11,8 @@ from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, split,
 from graftseg.errors import DataError
 from graftseg.scans import Scan
 
+_READ_AHEAD = 2  # more would only hold more scans in memory, since they are prepared one at a time
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -34,7 +36,9 @@ class Reader:
         for index in np.random.default_rng(0).permutation(len(cases)):
             turns[cases[index]] = seen[cases[index].patient]
             seen[cases[index].patient] += 1
-        return cls(dataset, tuple(sorted(turns, key=turns.__getitem__)), frozenset(parts.validation), threads)
+        return cls(
+            dataset, tuple(sorted(turns, key=turns.__getitem__)), frozenset(parts.validation), min(threads, _READ_AHEAD)
+        )
 
     @property
     def training_cases(self) -> list[Case]:

@@ -21,6 +21,7 @@ from graftseg.training.cache import Entry
 _MOST_CASES = 40
 _BUDGET_SHARE = 0.03
 _STORING_S = 2.0
+_VOXEL_PASS_S = 5e-9
 
 
 class Validation:
@@ -28,14 +29,17 @@ class Validation:
 
     def __init__(self, dataset: Dataset, held_out: Mapping[Case, Entry], view: View, budget: Budget) -> None:
         self.dataset, self.view, self.budget = dataset, view, budget
-        self._pixels = {
-            case: entry.slicing.count * math.prod(entry.slicing.extent_px) * len(view.flips)
-            for case, entry in list(held_out.items())[:_MOST_CASES]
-        }
+        self._entries = dict(list(held_out.items())[:_MOST_CASES])
+
+    def _cost_s(self, entry: Entry, seconds_per_px: float) -> float:
+        """The network's time, and a generous figure for reading, drawing and scoring on the scan's own grid."""
+        network_s = math.prod(entry.slicing.extent_px) * len(self.view.flips) * seconds_per_px
+        passes = 4 * self.view.channels + len(self.dataset.structures)
+        return entry.slicing.count * (network_s + math.prod(entry.slicing.native_px) * passes * _VOXEL_PASS_S)
 
     def reserve_s(self, seconds_per_px: float) -> float:
         """The time to keep back from training, for this and for storing the expert."""
-        costs = np.cumsum([0, *self._pixels.values()]) * seconds_per_px * 1.2
+        costs = np.cumsum([0, *(self._cost_s(entry, seconds_per_px) for entry in self._entries.values())])
         return float(costs[costs <= self.budget.share_s(_BUDGET_SHARE)].max()) + _STORING_S
 
     def run(
@@ -51,8 +55,8 @@ class Validation:
         scores: dict[str, list[float]] = defaultdict(list)
         counted = counted_as(dataset.structures, names, dict(enumerate(names, 1)), parents)
         done = 0
-        for case, pixels in self._pixels.items():
-            if pixels * seconds_per_px > self.budget.left_s - _STORING_S:
+        for case, entry in self._entries.items():
+            if self._cost_s(entry, seconds_per_px) > self.budget.left_s - _STORING_S * 0.75:
                 break
             scan, labels = dataset.load(case)
             voxels = segment(scan, network, self.view, structures, parents, compute)

@@ -62,7 +62,7 @@ def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: r
     present = labelled > 0
     stray = (predicted * ~present).sum(0) / present.sum(0).clamp(min=1)
     misses = 1 - (2 * shared + 1) / (predicted + stray + labelled + 1)
-    dice = (misses * present).sum() / present.sum().clamp(min=1)
+    dice: Tensor = (misses * present).sum() / present.sum().clamp(min=1)
     # The mean over structures thins out as they get more; their sum would drown the Dice.
     scale = 1.5 * math.sqrt(logits.shape[1])
     cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * scale
