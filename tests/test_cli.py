@@ -67,6 +67,7 @@ def test_check_prints_what_it_found_and_every_problem(run, hearts, tmp_path):
         "info {missing}",
         "check {missing}",
         "evaluate {missing} {data}",
+        "evaluate {model}/experts {data}",
         "evaluate {model} {data} --json --csv",
         "predict {missing} {data} --out {out}",
         "predict {model} {missing} --out {out}",

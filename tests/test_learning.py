@@ -52,7 +52,7 @@ def test_the_schedule_ends_within_the_minutes(moles, tmp_path, clock):
 
 
 def test_data_that_cannot_be_read_in_time_is_sampled_and_the_user_told(moles, tmp_path, clock, capsys):
-    clock(2)
+    clock(2.5)
     training = Model(tmp_path / "m").learn(moles, name="mole", minutes=1).training
     assert 5 <= training.cases + training.held_out_cases < 12
     assert "of 12 cases. More --minutes" in capsys.readouterr().err

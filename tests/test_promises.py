@@ -1,4 +1,4 @@
-"""The six promises of docs/design.md."""
+"""The six promises of docs/method.md."""
 
 import errno
 import json

@@ -93,7 +93,7 @@ def evaluate(
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """Score masks against labelled data: Dice, HD95, ASD and surface Dice."""
+    """Score masks: Dice, HD95, ASD and surface Dice."""
     if as_json and as_csv:
         raise GraftsegError("Give --json or --csv, not both.")
     if is_model(model) or expert:
@@ -137,7 +137,7 @@ def demo(
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """Learn two tasks from synthetic scans, and show that the first is not forgotten."""
+    """Learn two synthetic tasks, and forget neither."""
     from graftseg.demo import run_demo
 
     raise typer.Exit(not run_demo(out, device, threads))

@@ -64,7 +64,11 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
                 return voxels, counted
         return voxels, [structure.members for structure in dataset.structures]
 
-    return _evaluate(dataset, names, stored, tolerance_mm, progress)
+    evaluation = _evaluate(dataset, names, stored, tolerance_mm, progress)
+    if len(evaluation.failures) == len(dataset.cases):
+        first = next(iter(evaluation.failures.values()))
+        raise DataError(f"{folder}: neither a model, nor masks that can be scored against {dataset.root}. {first}")
+    return evaluation
 
 
 def _evaluate(

@@ -21,9 +21,9 @@ from graftseg.training.reading import Reader
 _FIRST_LOOK_CASES = 32
 _MEASURED_CASES = 200
 _LEAST_CASES = 5
-# Shares of the whole budget, start-up included, by which each pass should have ended.
-_FIRST_LOOK_SHARE = 0.1
-_READING_SHARE = 0.4
+# Shares of the budget: what each pass may take, and the point after which training is not worth starting.
+_FIRST_LOOK_SHARE = 0.06
+_READING_SHARE = 0.25
 _TOO_LATE_SHARE = 0.9
 
 
@@ -41,6 +41,7 @@ def first_look(
     """A few training cases' fingerprints, and the model's verdicts on them. `relative` must be able to read them."""
     prints: list[Fingerprint] = []
     verdicts: list[list[Match]] = []
+    until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
 
     def visit(case: Case, scan: Scan, labels: Labels) -> None:
         if relative and (reason := misfit(scan, relative.plan.view)):
@@ -51,7 +52,7 @@ def first_look(
             verdicts.append(match_all(scan, library))
 
     def enough() -> bool:
-        is_late = budget.elapsed_s > budget.share_s(_FIRST_LOOK_SHARE)
+        is_late = budget.elapsed_s > until_s
         return len(prints) >= (_LEAST_CASES if is_late else _FIRST_LOOK_CASES) and any(any(p.shapes) for p in prints)
 
     reader.read(reader.training_cases, visit, enough)
@@ -68,6 +69,7 @@ def prepare(
 ) -> Prepared:
     """Cache every case, or as many as leave most of the budget for training."""
     prepared = Prepared(cache)
+    until_s = budget.elapsed_s + budget.share_s(_READING_SHARE)
 
     def count() -> int:
         return len(prepared.training) + len(prepared.held_out)
@@ -88,7 +90,7 @@ def prepare(
         update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
 
     def enough() -> bool:
-        is_late = budget.elapsed_s > budget.share_s(_READING_SHARE)
+        is_late = budget.elapsed_s > until_s
         return (is_late or cache.is_full) and count() >= _LEAST_CASES and bool(prepared.shapes)
 
     with progress.task("Reading") as update:

@@ -11,12 +11,13 @@ from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, split,
 from graftseg.errors import DataError
 from graftseg.scans import Scan
 
+_HELD_OUT_EVERY = 9
 _READ_AHEAD = 2  # more would only hold more scans in memory, since they are prepared one at a time
 
 
 @dataclass(frozen=True)
 class Reader:
-    """`cases` are shuffled, with each patient's first before anyone's second."""
+    """`cases` are shuffled, and the held-out ones are spread among the first, in case not all get read."""
 
     dataset: Dataset
     cases: tuple[Case, ...]
@@ -30,15 +31,10 @@ class Reader:
             parts = split(dataset)
         except DataError as error:  # the problems inside the files are listed along with these
             raise DataError(check(path, names, threads=threads).problems or error.problems) from error
-        cases = [*parts.train, *parts.validation]
-        seen: Counter[str] = Counter()
-        turns = {}
-        for index in np.random.default_rng(0).permutation(len(cases)):
-            turns[cases[index]] = seen[cases[index].patient]
-            seen[cases[index].patient] += 1
-        return cls(
-            dataset, tuple(sorted(turns, key=turns.__getitem__)), frozenset(parts.validation), min(threads, _READ_AHEAD)
-        )
+        places = {case: index for index, case in enumerate(_shuffled(parts.train))}
+        places |= {case: (index + 1) * _HELD_OUT_EVERY for index, case in enumerate(_shuffled(parts.validation))}
+        cases = tuple(sorted(places, key=places.__getitem__))
+        return cls(dataset, cases, frozenset(parts.validation), min(threads, _READ_AHEAD))
 
     @property
     def training_cases(self) -> list[Case]:
@@ -59,3 +55,13 @@ class Reader:
         found = survey(replace(self.dataset, cases=tuple(cases)), visit_case, self.threads, enough)
         if found.problems or problems:
             raise DataError([*(survey(self.dataset, threads=self.threads).problems or found.problems), *problems])
+
+
+def _shuffled(cases: Sequence[Case]) -> list[Case]:
+    """With each patient's first case before anyone's second."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for index in np.random.default_rng(0).permutation(len(cases)):
+        turns[cases[index]] = seen[cases[index].patient]
+        seen[cases[index].patient] += 1
+    return sorted(turns, key=turns.__getitem__)

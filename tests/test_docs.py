@@ -1,0 +1,57 @@
+"""The manual's examples run as they are written, but for a few steps in place of minutes."""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from graftseg.cli import main
+from graftseg.recipes import load_recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def _blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, hearts, new_hearts, moles):
+    folders = {"hearts": hearts, "new_hearts": new_hearts, "moles": moles, "inbox": new_hearts / "imagesTr"}
+    for name, source in folders.items():
+        shutil.copytree(source, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_guides_commands_succeed(workplace, monkeypatch):
+    for line in "".join(_blocks("guide.md", "sh")).splitlines():
+        monkeypatch.setattr(sys, "argv", shlex.split(line.replace("--minutes 5", "--steps 2")))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        assert stopped.value.code == 0, line
+    assert len(list(workplace.glob("masks/*.nii.gz"))) == 3
+
+
+def test_the_python_examples_run(workplace, capsys):
+    for block in (*_blocks("guide.md", "python"), *_blocks("metrics.md", "python")):
+        exec(block.replace("minutes=5", "steps=2"), {})
+    printed = capsys.readouterr().out
+    assert "ok ('heart',)" in printed and "87.5 2.0" in printed
+
+
+def test_the_example_recipes_load(tmp_path):
+    (tmp_path / "dinov2-small").mkdir()
+    for block in _blocks("recipes.md", "toml"):
+        (tmp_path / "mine.toml").write_text(block)
+        assert load_recipe(tmp_path / "mine.toml").backbone != load_recipe("default").backbone
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert not [target for target in targets if not (page.parent / target).exists()]
