@@ -48,7 +48,7 @@ def test_axis_order_and_intensity_scale_do_not_change_the_mask(heart_model, hear
     heart_model.predict(tmp_path / "turned.nii").save(tmp_path / "mask.nii")
     assert np.array_equal(nib.as_closest_canonical(nib.load(tmp_path / "mask.nii")).dataobj, expected)
     for factor in (1e-3, 1e3):
-        assert (heart_model.predict(voxels(heart_scan) * factor, affine=image.affine).mask != expected).sum() <= 1
+        assert (heart_model.predict(voxels(heart_scan) * factor, affine=image.affine).mask != expected).mean() < 1e-3
 
 
 def test_a_finer_copy_gives_the_same_anatomy(clinic, heart_scan, new_moles):

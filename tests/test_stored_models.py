@@ -1,0 +1,26 @@
+"""A model that a release stored opens in every later one. The fixtures are never made again.
+
+`format-1` has a random two-block backbone, and was trained on the demo's synthetic scans.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from graftseg import Model
+from graftseg.inference.manifest import Manifest
+from graftseg.metrics import dice
+from graftseg.scans import read_scan
+
+
+@pytest.mark.parametrize("fixture", sorted((Path(__file__).parent / "fixtures").glob("format-*")), ids=lambda p: p.name)
+def test_a_stored_model_routes_and_segments_as_it_did(fixture, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # the masks are too small to bear bf16's rounding
+    outcomes = Model(fixture / "model", device="cpu", quiet=True).predict_files(fixture / "scans", tmp_path)
+    for now, then in zip(outcomes, Manifest.read(fixture / "masks").cases, strict=True):
+        assert (now.experts, now.labels, now.parents) == (then.experts, then.labels, then.parents)
+        assert now.distances == pytest.approx(then.distances, abs=0.01)
+        mask, expected = (read_scan(folder / then.output).pixels for folder in (tmp_path, fixture / "masks"))
+        for value in then.labels:
+            assert (expected == value).any() and dice(mask == value, expected == value) >= 99.5
