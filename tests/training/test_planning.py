@@ -28,7 +28,7 @@ def _plan(discs, names, side=200, spacing_mm=None, level=100, minutes=5, wander=
         else:
             scan, values = Scan.from_array(image), values[None]
         prints.append(Fingerprint.of(scan, Labels(values, None, (True,) * len(names)), structures))
-    return make_plan(prints, names, channel_names, Budget(minutes, None, 0), CPU)
+    return make_plan(prints, names, channel_names, 1000, Budget(minutes, None, 0), CPU)
 
 
 @pytest.mark.parametrize("name", ["left_atrium", "Kidney R", "lungLeft", "femur_l", "RightEye", "LEFT LUNG"])
@@ -50,6 +50,11 @@ def test_pictures_are_turned_freely_only_if_they_have_no_upright():
     )
     assert skin.augmentation.mirror and skin.augmentation.rotation_deg == 180
     assert chest.augmentation.mirror and chest.augmentation.rotation_deg < 45
+
+
+def test_data_that_is_seen_more_often_is_changed_more():
+    short, long = (_plan([(0.3, 0.1)], ["a"], minutes=minutes).augmentation for minutes in (1, 60))
+    assert short.tone < long.tone and short.zoom < long.zoom and short.rotation_deg < long.rotation_deg < 45
 
 
 def test_thin_structures_and_long_budgets_get_more_pixels():

@@ -55,7 +55,8 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     prints, verdicts = first_look(reader, library, extends or replaces, lesson.budget)
     placement = place(model, name, dataset.structures, verdicts, extends, replaces)
     view = replaces.plan.view if replaces else None
-    plan = make_plan(prints, placement.names, dataset.channel_names, budget, compute, recipe.schedule.batch, view)
+    cases, batch = len(reader.training_cases), recipe.schedule.batch
+    plan = make_plan(prints, placement.names, dataset.channel_names, cases, budget, compute, batch, view)
     progress.say("\n".join((*placement.notes, f"Plan: {plan.describe()}; {compute}.")))
 
     backbone, encoder = foundations(recipe, replaces, library, writer)

@@ -25,7 +25,8 @@ _MOST_SIDE_PX = 320  # unless that would leave a structure thinner than the next
 _LEAST_THICKNESS_PX = 2.0
 _LARGEST_SIDE_PX = 2048
 _MOST_ENLARGED = 2.0
-_STEPS_PER_CORE_MINUTE = 400
+_CROPS_PER_CORE_MINUTE = 900  # nominal, so that a plan does not depend on the machine's load
+_USUAL_BATCH = 6
 _CORES_PER_GPU = 32
 _SIDES = re.compile(r"left|right|(?<![a-z])(l|r|lt|rt|sin|dex)(?![a-z])", re.IGNORECASE)
 
@@ -42,14 +43,15 @@ def make_plan(
     prints: Sequence[Fingerprint],
     names: Sequence[str],
     channel_names: Sequence[str],
+    cases: int,
     budget: Budget,
     compute: Compute,
     batch: int | None = None,
     view: View | None = None,
 ) -> Plan:
     """`batch` is the recipe's, if it sets one. `view` is given when training goes on from stored weights."""
-    steps = budget.steps or (budget.minutes or 0) * _cores(compute) * _STEPS_PER_CORE_MINUTE
-    effort = max(steps / 4000, 0.25)  # 1 is five minutes on two cores
+    crops = (budget.steps or 0) * _USUAL_BATCH + (budget.minutes or 0) * _cores(compute) * _CROPS_PER_CORE_MINUTE
+    effort = max(crops / (10 * _CROPS_PER_CORE_MINUTE), 0.25)  # 1 is five minutes on two cores
     axis = Counter(each.axis for each in prints).most_common(1)[0][0]
     axis = axis if view is None or view.slice_axis is None else view.slice_axis
     mirror = _may_mirror(prints, names, axis)
@@ -66,19 +68,27 @@ def make_plan(
     # These two follow from the labels at hand, so they are never inherited with a view.
     flips = ((), (-1,), (-2,), (-1, -2))[: 4 if any_way_up else 2 if mirror and planned.is_for_pictures else 1]
     locating = _locating(prints, axis, crop_px) if is_compact and not planned.is_for_pictures else None
+    # How many crops it takes to show every labelled part of every case once, and how often that will happen.
+    slices = np.median([_span(each)[axis] for each in prints if any(each.shapes)])
+    crops_per_pass = cases * slices * max(np.median(spans_px, 0).prod() / crop_px**2, 1)
+    passes = crops / crops_per_pass
     return Plan(
         view=planned.model_copy(update={"flips": flips, "locating": locating}),
         crop_px=crop_px,
-        batch=batch or min(round(6 * effort**0.28), 64),
+        batch=batch or min(round(_USUAL_BATCH * effort**0.28), 64),
         focus=0.8,
-        augmentation=Augmentation(
-            rotation_deg=180 if any_way_up else round(25 * min(effort, 20) ** 0.2),
-            zoom=round(0.25 * min(effort, 20) ** 0.1, 2),
-            mirror=mirror,
-            tone=round(min(effort, 20) ** 0.15, 2),
-        ),
+        augmentation=_augmentation(passes, mirror, any_way_up, planned.is_for_pictures),
         minutes=budget.minutes,
         steps=budget.steps,
+    )
+
+
+def _augmentation(passes: float, mirror: bool, any_way_up: bool, is_for_pictures: bool) -> Augmentation:
+    """The more often each case is seen, the more it is changed."""
+    strength = round(min(max((passes / 8) ** 0.22, 0.8), 1.45), 2)
+    turns_freely = any_way_up or (mirror and is_for_pictures and strength > 1.3)
+    return Augmentation(
+        rotation_deg=180 if turns_freely else 25 * strength, zoom=strength / 4, mirror=mirror, tone=strength
     )
 
 
