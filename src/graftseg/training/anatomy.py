@@ -62,6 +62,10 @@ class Shape:
     enclosure: NDArray[np.float64]
     overlapped: NDArray[np.bool_]
 
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.largest_share >= _ONE_PIECE)
+
 
 def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
     """Each structure's shape, or None where the case lacks it."""
@@ -103,8 +107,8 @@ def is_single_piece(shapes: Sequence[Shape | None]) -> bool:
     seen = [shape for shape in shapes if shape]
     if len(seen) < _CASES_FOR_AN_ORGAN:
         return False
-    is_organ = len(seen) >= 0.8 * len(shapes) and np.log([shape.voxels for shape in seen]).std() < 0.7
-    whole = sum(shape.largest_share >= _ONE_PIECE for shape in seen)
+    is_organ = len(seen) >= 0.8 * len(shapes) and np.log([shape.voxels for shape in seen]).std() < 0.9
+    whole = sum(shape.is_whole for shape in seen)
     return bool(is_organ or len(seen) >= _CASES_FOR_A_LESION) and whole >= 0.98 * len(seen)
 
 

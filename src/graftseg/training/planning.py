@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from graftseg.devices import Compute
 from graftseg.networks.segmenter import STRIDE
 from graftseg.store.plan import Augmentation, Locating, Plan, View, Window
-from graftseg.training.anatomy import is_single_piece
 from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
 
@@ -102,8 +101,7 @@ def _span(each: Fingerprint) -> NDArray[np.float64]:
 
 def _locating(prints: Sequence[Fingerprint], axis: int, crop_px: int) -> Locating | None:
     """Only for structures that every case has in one piece, and at a gap that cuts the shortest twice."""
-    by_structure = list(zip(*(each.shapes for each in prints), strict=True))
-    if not all(all(shapes) and is_single_piece(shapes) for shapes in by_structure):
+    if not all(shape and shape.is_whole for each in prints for shape in each.shapes):
         return None
     lengths = [s.extent[axis] * p.geometry.spacing_mm[axis] for p in prints for s in p.shapes if s]
     return Locating(gap_mm=round(min(lengths) / 2, 1), window_px=crop_px + STRIDE)
