@@ -68,3 +68,9 @@ def test_the_inner_structure_wins_in_either_order(order, hearts, new_hearts, hea
     assert result.structure("organ").sum() > 4 * spot.sum()
     assert model.predict(scan, structures=["Spot"]).experts == ("spot",)
     assert model.evaluate(data["organ"]).dice > 88
+
+
+def test_a_known_structure_under_a_new_name_is_pointed_out(model, hearts, tmp_path, capsys):
+    data = derive(hearts, tmp_path / "data", {"lv": 1}, lambda image, labels: (image, labels == 3))
+    Model(model.folder).learn(data, name="lv", steps=1)
+    assert "'lv' covers much the same voxels as 'left_ventricle'" in capsys.readouterr().err

@@ -186,3 +186,21 @@ def test_unnamed_labels_take_the_names_of_the_expert_that_serves_them(clinic, ne
     for path in (new_hearts / "imagesTr").iterdir():
         shutil.copy(path, tmp_path / "images" / path.name.replace("_0000", ""))
     assert clinic.evaluate(tmp_path).scores == clinic.evaluate(new_hearts).scores
+
+
+def test_a_colour_keeps_its_meaning_in_a_folder_that_lacks_another(moles, tmp_path):
+    colours = {"blue": (0, 0, 255), "red": (255, 0, 0)}
+
+    def painted(*kept):
+        folder = shutil.copytree(moles, tmp_path / "-".join(kept))
+        for path in (folder / "masks").iterdir():
+            mask = np.zeros((64, 80, 3), np.uint8)
+            for name in kept:
+                mask[10:30, slice(10, 30) if name == "blue" else slice(50, 70)] = colours[name]
+            Image.fromarray(mask).save(path)
+        return folder
+
+    model = Model(tmp_path / "m", quiet=True)
+    names = {s.data_colour: s.name for s in model.learn(painted("blue", "red"), name="m", steps=1).structures}
+    for name, code in (("blue", "#0000ff"), ("red", "#ff0000")):
+        assert [summary.structure for summary in model.evaluate(painted(name)).structures] == [names[code]]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 MAX_STRUCTURES = 1000
@@ -25,6 +26,11 @@ class Structure:
     value: int
     members: frozenset[int]
     colour: str | None = None
+
+    def name_in(self, legend: Mapping[int | str, str]) -> str | None:
+        """Its name in a legend of colours or of values. Colours are numbered per folder, so they come first."""
+        by_colour = any(isinstance(mark, str) for mark in legend)
+        return legend.get(self.colour if by_colour and self.colour else self.value)
 
     def __str__(self) -> str:
         return self.name or f"label {self.value}"

@@ -109,20 +109,19 @@ def _serving(predictor: "Predictor", dataset: Dataset) -> Sequence[Expert]:
 
 
 def _names(dataset: Dataset, experts: Sequence[Expert]) -> list[str]:
-    """Unnamed values mean what they did in the one expert's data that fits them best, or in the family's maps."""
-    values = {structure.value for structure in dataset.structures if not structure.name}
-    legends: list[Mapping[int, str]] = [{s.data_value: s.name for s in expert.structures} for expert in experts]
-    legends.append({s.value: s.name for expert in experts for s in expert.structures})
-    fits = [len(values ^ legend.keys()) + len(values - legend.keys()) * 1000 for legend in legends]
-    best = {
-        tuple(legend.get(v) for v in values): legend
-        for legend, fit in zip(legends, fits, strict=True)
-        if fit == min(fits)
-    }
+    """Unnamed labels mean what they did in the one expert's data that fits them best, or in the family's maps."""
+    legends: list[Mapping[int | str, str]] = [{s.mark: s.name for s in expert.structures} for expert in experts]
+    if not any(structure.colour for structure in dataset.structures):  # a family's maps have no colours
+        legends.append({s.value: s.name for expert in experts for s in expert.structures})
+    fits: dict[tuple[str | None, ...], tuple[int, int]] = {}
+    for legend in legends:
+        meaning = tuple(structure.name or structure.name_in(legend) for structure in dataset.structures)
+        fit = meaning.count(None), len(set(legend.values()) - set(meaning))
+        fits[meaning] = min(fit, fits.get(meaning, fit))
+    best = [meaning for meaning, fit in fits.items() if fit == min(fits.values())]
     if len(best) > 1:
-        meanings = " or ".join(dict.fromkeys(", ".join(filter(None, meaning)) for meaning in best))
+        meanings = " or ".join(", ".join(filter(None, meaning)) for meaning in best)
         raise GraftsegError(
             f"{dataset.root}: its labels have no names, and could be {meanings}. Give --label or --expert."
         )
-    (legend,) = best.values()
-    return [structure.name or legend.get(structure.value, str(structure)) for structure in dataset.structures]
+    return [name or str(structure) for name, structure in zip(best[0], dataset.structures, strict=True)]

@@ -31,12 +31,17 @@ class Backbone(Frozen):
 
 
 class Structure(Frozen):
-    """`value` is its label in the family's maps, and `data_value` was its label in the training data."""
+    """`value` is its label in the family's maps. The training masks marked it by `data_colour`, or `data_value`."""
 
     name: str
     value: int
     data_value: int
     single_piece: bool
+    data_colour: str | None = None
+
+    @property
+    def mark(self) -> int | str:
+        return self.data_colour or self.data_value
 
 
 class Range(Frozen):

@@ -17,7 +17,7 @@ _EXTRA_QUERIES = 32
 _MOST_THUMBNAILS = 240
 _RETAKEN_CASES = 4
 _DEVIATIONS = 3.8
-_USUAL_SCATTER = 0.15  # of log distances; measured on seven public sets, where it runs from 0.12 to 0.21
+_USUAL_SCATTER = 0.15  # of log distances; on public MRI, CT and skin sets it runs from 0.10 to 0.20
 _USUAL_WEIGHT = 12  # cases' worth of trust in that figure
 # Neither a set of near copies nor one of two scans shows how far the next ordinary scan may lie.
 _LEAST_THRESHOLD = 0.15

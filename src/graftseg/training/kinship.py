@@ -12,6 +12,7 @@ from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
 from graftseg.inference.segmenting import segment
 from graftseg.inference.slicing import misfit
+from graftseg.metrics import dice
 from graftseg.scans import Scan
 from graftseg.store.records import family_parents
 from graftseg.training.anatomy import OUTER_SIZE, Coded, Shape, enclosing
@@ -19,6 +20,7 @@ from graftseg.training.placement import Placement
 
 _CASES_PER_STRUCTURE = 3
 _INSIDE = 0.6
+_ALIKE_DICE = 70
 
 
 class Kinship:
@@ -28,6 +30,7 @@ class Kinship:
         self.placement, self.library = placement, library
         self._compared = {name: 0 for name in placement.names if name not in placement.known}
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._alike: dict[tuple[str, str], list[float]] = defaultdict(list)
 
     def add(self, scan: Scan, coded: Coded) -> None:
         new = {
@@ -50,6 +53,15 @@ class Kinship:
         for name, mask in new.items() if old.any() else ():
             self._inside[name, old_name].append(share_inside(mask, old))
             self._inside[old_name, name].append(share_inside(old, mask))
+            self._alike[name, old_name].append(dice(mask, old))
+
+    def notes(self) -> list[str]:
+        return [
+            f"'{new}' covers much the same voxels as '{old}', which will keep them. If they are one structure, "
+            f"name it '{old}' with --label, and add --replaces."
+            for (new, old), scores in self._alike.items()
+            if fmean(scores) >= _ALIKE_DICE
+        ]
 
     def parents(self, shapes: Sequence[Sequence[Shape | None]]) -> dict[str, str]:
         """The nesting of the new expert's structures. What the family has settled is kept, never changed."""

@@ -68,6 +68,8 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         if budget != lesson.budget:  # a length that the plan picked is all for training
             budget = replace(budget, minutes=(plan.minutes or 0) + budget.elapsed_s / 60)
         parents = kinship.parents(prepared.shapes)
+        for note in kinship.notes():
+            progress.say(note)
         blueprint = Blueprint(recipe, plan, backbone.pretrained, stacks_on, placement.names, parents, replaces)
         validation = Validation(dataset, prepared.held_out, plan.view, budget)
         with progress.task(f"Learning {name}") as update:
@@ -75,7 +77,13 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
 
     by_structure = zip(*prepared.shapes, strict=True)
     structures = tuple(
-        Structure(name=called, value=value, data_value=own.value, single_piece=is_single_piece(shapes))
+        Structure(
+            name=called,
+            value=value,
+            data_value=own.value,
+            data_colour=own.colour if len(placement.names) > 1 else None,
+            single_piece=is_single_piece(shapes),
+        )
         for called, value, own, shapes in zip(
             placement.names, placement.values, dataset.structures, by_structure, strict=True
         )

@@ -89,8 +89,8 @@ def stack_for(model: Snapshot, recipe: Recipe, backbone: Backbone, family: str) 
 def _name(structure: datasets.Structure, expert: str, count: int, replaces: Expert | None) -> str:
     if structure.name:
         return structure.name
-    inherited = {s.data_value: s.name for s in replaces.structures} if replaces else {}
-    return inherited.get(structure.value) or (expert if count == 1 else f"{expert}_{structure.value}")
+    inherited = {s.mark: s.name for s in replaces.structures} if replaces else {}
+    return structure.name_in(inherited) or (expert if count == 1 else f"{expert}_{structure.value}")
 
 
 def _values(structures: Sequence[datasets.Structure], names: Sequence[str], known: dict[str, int]) -> tuple[int, ...]:
