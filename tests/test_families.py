@@ -68,6 +68,9 @@ def test_the_inner_structure_wins_in_either_order(order, hearts, new_hearts, hea
     assert result.structure("organ").sum() > 4 * spot.sum()
     assert model.predict(scan, structures=["Spot"]).experts == ("spot",)
     assert model.evaluate(data["organ"]).dice > 88
+    guides = [[guide["name"] for guide in expert["guides"]] for expert in model.info()["experts"]]
+    assert guides == [[], ["organ"] if order[0] == "organ" else []]
+    assert model.predict(scan, expert="spot").labels == {order.index("spot") + 1: "spot"}
 
 
 def test_a_known_structure_under_a_new_name_is_pointed_out(model, hearts, tmp_path, capsys):

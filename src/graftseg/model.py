@@ -119,13 +119,19 @@ class Model:
         *,
         expert: str | None = None,
         structures: Sequence[str] | None = None,
+        format: str | None = None,
     ) -> list[Outcome]:
-        """Write a label map for every scan in these files and folders, and `manifest.json`, into `out`."""
+        """Write a label map for every scan in these files and folders, and `manifest.json`, into `out`.
+
+        With the `format` "masks", each scan gets a folder with a binary mask for each structure instead.
+        """
         from graftseg.inference.batch import predict_files
+        from graftseg.inference.outputs import Outputs
         from graftseg.inference.predicting import Predictor
 
+        outputs = Outputs(Path(out), format)
         with self._computing() as library:
-            return predict_files(Predictor(library, expert, structures), _paths(inputs), Path(out), self._progress)
+            return predict_files(Predictor(library, expert, structures), _paths(inputs), outputs, self._progress)
 
     def evaluate(
         self,

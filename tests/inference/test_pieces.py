@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from graftseg.inference.appearance import distance
 from graftseg.inference.cleanup import drop_strays
+from graftseg.inference.drawing import Drawing
 from graftseg.inference.joining import join
 from graftseg.inference.nesting import ancestors
 from graftseg.inference.tiling import tiled_logits
@@ -26,18 +27,18 @@ VALUES = {"liver": 6, "spleen": 1, "tumour": 300, "necrosis": 7, "kidney": 2}
 )
 def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cut, draws):
     experts = [names[:cut], names[cut:]]
-    maps = [(own, draw % (len(own) + 1)) for own, draw in zip(experts, draws, strict=True)]
+    maps = [Drawing(own, draw % (len(own) + 1)) for own, draw in zip(experts, draws, strict=True)]
     before = join(maps[:1], experts[:1], VALUES, PARENTS)
     after = join(maps, experts, VALUES, PARENTS)
     name_of = {0: None} | {value: name for name, value in VALUES.items()}
-    for old, new, drawn in zip(before.flat, after.flat, maps[1][1].flat, strict=True):
+    for old, new, drawn in zip(before.flat, after.flat, maps[1].indices.flat, strict=True):
         claim = [None, *experts[1]][drawn]
         wins = not old or name_of[old] in ancestors(claim, PARENTS)
         assert name_of[new] == (claim if wins else name_of[old])
 
 
 def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
-    maps = [(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
+    maps = [Drawing(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
     assert join(maps, [["liver"]], {"liver": 6}, PARENTS).tolist() == [[[0, 6, 6, 0]]]
 
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from graftseg.devices import Compute
 from graftseg.networks import lowrank
 from graftseg.networks.checkpoints import fetch
-from graftseg.networks.segmenter import Segmenter
+from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.networks.vit import even_places
 from graftseg.recipes import load_recipe
 
@@ -17,7 +18,7 @@ def pretrained():
 
 
 def _trained(pretrained, stack, recipe="default", structures=2):
-    network = Segmenter(pretrained, stack, load_recipe(recipe).decoder, 1, structures)
+    network = Segmenter(Design(pretrained, stack, load_recipe(recipe).decoder, 1, 1, structures))
     lowrank.attach(network, 8)
     for _, layer in lowrank.layers(network):
         torch.nn.init.normal_(layer.up, std=0.05)
@@ -38,7 +39,7 @@ def test_a_stacked_layer_follows_equation_5(pretrained):
 
 
 def test_new_updates_change_nothing_until_trained_and_only_they_are_trained(pretrained):
-    network = Segmenter(pretrained, [], load_recipe("default").decoder, 1, 2).eval()
+    network = Segmenter(Design(pretrained, [], load_recipe("default").decoder, 1, 1, 2)).eval()
     before = network(IMAGES, PLACES)
     lowrank.attach(network, 8)
     torch.testing.assert_close(network(IMAGES, PLACES), before)
@@ -53,8 +54,8 @@ def test_merging_for_prediction_keeps_the_outputs_and_the_shared_backbone(pretra
     original = {name: tensor.clone() for name, tensor in pretrained.weights.items()}
     stack = [_trained(pretrained, []).own_weights()]
     trained = _trained(pretrained, stack, recipe)
-    merged = Segmenter(pretrained, stack, load_recipe(recipe).decoder, 1, 2)
-    merged.freeze(trained.own_weights())
+    merged = Segmenter(Design(pretrained, stack, load_recipe(recipe).decoder, 1, 1, 2))
+    merged.frozen(trained.own_weights(), Compute(torch.device("cpu"), torch.float32, 1))
     assert all(layer.up is None for _, layer in lowrank.layers(merged))
     torch.testing.assert_close(merged(IMAGES, PLACES), trained(IMAGES, PLACES), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(dict(pretrained.weights), original, atol=0, rtol=0)
@@ -66,9 +67,13 @@ def test_continuing_matches_heads_by_structure_name(pretrained):
     torch.testing.assert_close(later(IMAGES, PLACES)[:, [2, 0]], earlier(IMAGES, PLACES))
 
 
-@pytest.mark.parametrize(("recipe", "least", "most"), [("default", 3e5, 1e6), ("setr-moe", 3.3e6, 3.5e6)])
+@pytest.mark.parametrize(
+    ("recipe", "least", "most"), [("default", 3e5, 1e6), ("setr-moe", 3.3e6, 3.5e6), ("swin-moe", 2.2e6, 2.5e6)]
+)
 def test_experts_have_the_stated_size(recipe, least, most):
     recipe = load_recipe(recipe)
-    network = Segmenter(fetch(recipe.backbone), [], recipe.decoder, 5, 13)
+    network = Segmenter(
+        Design(fetch(recipe.backbone), [], recipe.decoder, 1, 7, 13, 2, recipe.gate and torch.zeros(512))
+    )
     lowrank.attach(network, recipe.updates.rank)
     assert least < sum(weight.numel() for weight in network.parameters() if weight.requires_grad) < most

@@ -4,6 +4,7 @@ import torch
 
 from graftseg.datasets import Labels, Structure
 from graftseg.devices import Compute
+from graftseg.recipes import load_recipe
 from graftseg.scans import Scan
 from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
@@ -28,7 +29,7 @@ def _plan(discs, names, side=200, spacing_mm=None, level=100, minutes=5, wander=
         else:
             scan, values = Scan.from_array(image), values[None]
         prints.append(Fingerprint.of(scan, Labels(values, None, (True,) * len(names)), structures))
-    return make_plan(prints, names, channel_names, 1000, Budget(minutes, None, 0), CPU)
+    return make_plan(prints, names, channel_names, 1000, Budget(minutes, None, 0), CPU, load_recipe("default"))
 
 
 @pytest.mark.parametrize("name", ["left_atrium", "Kidney R", "lungLeft", "femur_l", "RightEye", "LEFT LUNG"])
@@ -77,7 +78,7 @@ def test_only_ct_gets_a_fixed_window_and_padding_stays_out_of_it():
 
 def test_neighbouring_slices_are_shown_only_when_they_are_near():
     thin, thick = (_plan([(0.5, 0.2)], ["a"], 64, (1, 1, gap)).view for gap in (1, 10))
-    assert len(thin.context_mm) == 5 and thick.context_mm == (0,)
+    assert len(thin.context_mm) == 7 and thick.context_mm == (0,)
 
 
 def test_a_length_is_picked_only_when_none_is_given():

@@ -27,9 +27,9 @@ def _batch(spacing_mm=(1, 1, 1), axis=0, ignored=False, drawn=(True, True), cove
     plan = Plan(view=view, crop_px=32, batch=60, focus=0.8, augmentation=turning, minutes=None, steps=1)
     rng = np.random.default_rng(0)
     with SliceCache(view, rng) as cache:
-        cache.add(scan, Coded.of(labels, STRUCTURES), drawn)
-        entry = cache.add(scan, Coded.of(labels, STRUCTURES), drawn)
-        return Sampler(cache, [entry], np.array(covers, bool), plan, rng).batch()
+        cache.add(scan, Coded.of(labels, STRUCTURES))
+        entry = cache.add(scan, Coded.of(labels, STRUCTURES))
+        return Sampler(cache, [entry], np.array(covers, bool), plan, rng, (), torch.device("cpu")).batch()
 
 
 @pytest.mark.parametrize(("spacing_mm", "axis"), [((1, 1, 1), 0), ((2, 1, 3), 1), ((1, 2, 1), 2)])

@@ -40,7 +40,7 @@ def learn(
     steps: Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")] = None,
     extends: Annotated[str | None, Option(metavar="E", help="Join this expert's family.")] = None,
     replaces: Annotated[str | None, Option(metavar="E", help="Start from this expert, and take over from it.")] = None,
-    recipe: Annotated[str | None, Option(help="default, setr-moe, or a TOML file.")] = None,
+    recipe: Annotated[str | None, Option(help="default, setr-moe, swin-moe, or a TOML file.")] = None,
     label: Labels = None,
     seed: int = 0,
     device: Device = None,
@@ -70,12 +70,16 @@ def predict(
     out: Annotated[Path, Option(metavar="DIR", help="Where the masks and manifest.json go.")],
     expert: ExpertName = None,
     structures: Annotated[str | None, Option(metavar="A,B", help="Only these structures.")] = None,
+    form: Annotated[
+        str | None, Option("--format", metavar="masks", help="A binary mask for each structure, not a label map.")
+    ] = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
     """Segment scans. Each finds its own experts."""
     wanted = None if structures is None else structures.split(",")
-    outcomes = Model(model, device=device, threads=threads).predict_files(inputs, out, expert=expert, structures=wanted)
+    predictor = Model(model, device=device, threads=threads)
+    outcomes = predictor.predict_files(inputs, out, expert=expert, structures=wanted, format=form)
     printing.predicted(outcomes, out)
     raise typer.Exit(any(outcome.status != "ok" for outcome in outcomes))
 

@@ -88,12 +88,14 @@ def summarised(summary: dict[str, Any]) -> None:
             print(f"  {value:>4}  {name}" + (f" (in {family['parents'][name]})" if name in family["parents"] else ""))
         for expert in map(experts.__getitem__, family["experts"]):
             training = expert["training"]
+            relation = "shares a gate with" if expert["recipe"]["gate"] else "stacks on"
             facts = [
                 f"recipe {expert['recipe']['name']}",
                 f"{training['parameters']:,} parameters",
                 f"{expert['bytes'] / 1e6:.1f} MB",
                 *([f"replaces {expert['replaces']}"] if expert["replaces"] else []),
-                *([f"stacks on {' and '.join(expert['stacks_on'])}"] if expert["stacks_on"] else []),
+                *([f"{relation} {' and '.join(expert['stacks_on'])}"] if expert["stacks_on"] else []),
+                *(f"guided by {guide['name']}" for guide in expert["guides"]),
             ]
             dice = f", validation Dice {fmean(scores.values()):.1f}" if (scores := training["validation_dice"]) else ""
             print(f"  Expert '{expert['name']}': {', '.join(facts)}")

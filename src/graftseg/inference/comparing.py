@@ -1,15 +1,28 @@
 """Setting a predicted label map beside a case's labels, structure by structure."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets import Labels, Structure, name_key
-from graftseg.inference.joining import LabelMap
+from graftseg.inference.drawing import LabelMap
 from graftseg.inference.nesting import ancestors
 
 Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A map and, for each of the data's structures, the values in it that count as that.
+
+    `overlaps` has the whole mask of each value whose structure was learned as overlapping another.
+    """
+
+    voxels: LabelMap
+    counted: Sequence[Collection[int]]
+    overlaps: Mapping[int, Mask] = field(default_factory=dict)
 
 
 def counted_as(
@@ -32,12 +45,14 @@ def counted_as(
 
 
 def mask_pairs(
-    predicted: LabelMap, counted: Sequence[Collection[int]], labels: Labels, structures: Sequence[Structure]
+    predicted: Prediction, labels: Labels, structures: Sequence[Structure]
 ) -> Iterator[tuple[int, Mask, Mask]]:
     """Index, prediction and reference of each structure that the case was labelled for, less ignored voxels."""
-    for index, (values, structure) in enumerate(zip(counted, structures, strict=True)):
+    for index, (values, structure) in enumerate(zip(predicted.counted, structures, strict=True)):
         if labels.drawn[index]:
-            mask = _among(predicted, values)
+            mask = _among(predicted.voxels, values)
+            for value in predicted.overlaps.keys() & values:
+                mask |= predicted.overlaps[value]
             if labels.ignored is not None:
                 mask &= ~labels.ignored
             yield index, mask, _among(labels.values, structure.members)

@@ -1,7 +1,7 @@
 """Scoring labelled data: against a model's predictions, or against a folder of masks."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from graftseg.datasets import Case, Dataset, name_key, read_each, read_prediction
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.comparing import counted_as, mask_pairs
-from graftseg.inference.joining import LabelMap
+from graftseg.inference.comparing import Prediction, counted_as, mask_pairs
 from graftseg.inference.manifest import Manifest
 from graftseg.metrics import Evaluation, score
 from graftseg.progress import Progress
@@ -20,8 +19,8 @@ from graftseg.store.records import Expert
 if TYPE_CHECKING:  # scoring a folder of masks needs no torch
     from graftseg.inference.predicting import Predictor
 
-Source = Callable[[Case, Scan], tuple[LabelMap, Sequence[Collection[int]]]]
-"""Gives a case's predicted map and, for each structure, the values that count as it. Or raises DataError."""
+Source = Callable[[Case, Scan], Prediction]
+"""Gives a case's prediction, or raises DataError."""
 
 _ROUTED_FOR_NAMES = 7
 
@@ -31,6 +30,7 @@ def evaluate_model(predictor: "Predictor", dataset: Dataset, tolerance_mm: float
     experts = _serving(predictor, dataset)
     names = _names(dataset, experts)
     known = {name_key(structure.name) for expert in experts for structure in expert.structures}
+    overlapping = {structure.name for expert in experts for structure in expert.structures if structure.overlaps}
     scored = [name if name_key(name) in known else None for name in names]
     if not any(scored):
         raise GraftsegError(
@@ -40,11 +40,12 @@ def evaluate_model(predictor: "Predictor", dataset: Dataset, tolerance_mm: float
     if left_out := [name for name in names if name not in scored]:
         progress.say(f"Not scored, since the model has not learned them: {', '.join(left_out)}.")
 
-    def predicted(_: Case, scan: Scan) -> tuple[LabelMap, Sequence[Collection[int]]]:
+    def predicted(_: Case, scan: Scan) -> Prediction:
         result = predictor.predict(scan)
         if result.voxels is None:
             raise DataError(f"unrecognized. {result.message}")
-        return result.voxels, counted_as(dataset.structures, names, result.labels, result.parents)
+        overlaps = {value: result.layer(name) for value, name in result.labels.items() if name in overlapping}
+        return Prediction(result.voxels, counted_as(dataset.structures, names, result.labels, result.parents), overlaps)
 
     return _evaluate(dataset, scored, predicted, tolerance_mm, progress)
 
@@ -56,13 +57,13 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
     manifest = Manifest.read(folder) if is_named else None
     outcomes = {stem(Path(name)): outcome for name, outcome in manifest.masks.items()} if manifest else {}
 
-    def stored(case: Case, scan: Scan) -> tuple[LabelMap, Sequence[Collection[int]]]:
+    def stored(case: Case, scan: Scan) -> Prediction:
         voxels = read_prediction(dataset, case, scan, folder)
         if outcome := outcomes.get(case.name):
             counted = counted_as(dataset.structures, names, outcome.labels, outcome.parents)
             if any(counted):
-                return voxels, counted
-        return voxels, [structure.members for structure in dataset.structures]
+                return Prediction(voxels, counted)
+        return Prediction(voxels, [structure.members for structure in dataset.structures])
 
     evaluation = _evaluate(dataset, names, stored, tolerance_mm, progress)
     if len(evaluation.failures) == len(dataset.cases):
@@ -85,14 +86,14 @@ def _evaluate(
                 continue
             scan, labels = loaded
             try:
-                voxels, counted = source(case, scan)
+                prediction = source(case, scan)
             except DataError as error:
                 failures[case.name] = str(error)
-                voxels, counted = np.zeros_like(labels.values), [()] * len(names)
+                prediction = Prediction(np.zeros_like(labels.values), [()] * len(names))
             spacing_mm = None if scan.is_picture else scan.geometry.spacing_mm
             scores += [
                 score(case.name, name, predicted, reference, spacing_mm, tolerance_mm)
-                for index, predicted, reference in mask_pairs(voxels, counted, labels, dataset.structures)
+                for index, predicted, reference in mask_pairs(prediction, labels, dataset.structures)
                 if (name := names[index])
             ]
     return Evaluation(tuple(scores), failures, tolerance_mm)

@@ -1,32 +1,29 @@
 """Joining the maps of a family's experts into one."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from graftseg.inference.drawing import Drawing, LabelMap
 from graftseg.inference.nesting import ancestors
-
-LabelMap = NDArray[np.unsignedinteger[Any]]
 
 
 def join(
-    maps: Sequence[tuple[Sequence[str], LabelMap]],
+    drawings: Sequence[Drawing],
     owned: Sequence[Sequence[str]],
     values: Mapping[str, int],
     parents: Mapping[str, str],
 ) -> LabelMap:
-    """One map in the family's `values`, from each expert's structure names and its map of their indices.
+    """One map in the family's `values`, from each expert's drawing.
 
     An expert draws only the structures in its entry of `owned`. A voxel keeps the first label that it gets,
     unless a later expert finds there a structure nested in that one.
     """
-    joined = np.zeros(maps[0][1].shape, np.min_scalar_type(max(values.values())))
-    for (names, indices), own in zip(maps, owned, strict=True):
+    joined = np.zeros(drawings[0].indices.shape, np.min_scalar_type(max(values.values())))
+    for drawing, own in zip(drawings, owned, strict=True):
         # A structure that another expert draws still counts as part of this expert's structure around it.
-        drawn = [next((n for n in (name, *ancestors(name, parents)) if n in own), None) for name in names]
-        painted = np.array([0, *(values[name] if name else 0 for name in drawn)], joined.dtype)[indices]
+        drawn = [next((n for n in (name, *ancestors(name, parents)) if n in own), None) for name in drawing.names]
+        painted = np.array([0, *(values[name] if name else 0 for name in drawn)], joined.dtype)[drawing.indices]
         np.copyto(joined, painted, where=joined == 0)
         for name in sorted(own, key=lambda name: len(ancestors(name, parents))):
             if outer := [values[other] for other in ancestors(name, parents) if other in values]:

@@ -1,14 +1,19 @@
 """A model's weights, turned into networks when first needed and kept for the next scan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from safetensors.torch import load
 from torch import Tensor
 
 from graftseg.devices import Compute
-from graftseg.networks.segmenter import Segmenter
+from graftseg.inference.drawing import Drawing
+from graftseg.inference.segmenting import segment
+from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.networks.vit import Pretrained, VisionTransformer
+from graftseg.recipes import Recipe
+from graftseg.scans import Scan
 from graftseg.store.folder import Snapshot
+from graftseg.store.plan import Plan
 from graftseg.store.records import Backbone, Expert, File
 
 _NETWORKS_KEPT = 8  # each holds its own merged copy of the backbone
@@ -36,22 +41,31 @@ class Library:
             self._encoders[backbone] = VisionTransformer(self.pretrained(backbone)).to(self.compute.device)
         return self._encoders[backbone]
 
-    def stack(self, names: Sequence[str]) -> list[Mapping[str, Tensor]]:
-        return [self.tensors(self.model.expert(name).weights) for name in names]
+    def design(
+        self,
+        pretrained: Pretrained,
+        stacks_on: Sequence[str],
+        recipe: Recipe,
+        plan: Plan,
+        heads: int,
+        text: Tensor | None,
+    ) -> Design:
+        stack = [self.tensors(self.model.expert(name).weights) for name in stacks_on]
+        channels, slices = plan.view.channels, len(plan.view.context_mm)
+        return Design(pretrained, stack, recipe.decoder, channels, slices, heads, plan.decoder_layers, text)
 
     def network(self, expert: Expert) -> Segmenter:
         network = self._networks.pop(expert.weights, None)
         if network is None:
-            network = Segmenter(
-                self.pretrained(expert.backbone),
-                self.stack(expert.stacks_on),
-                expert.recipe.decoder,
-                expert.plan.view.planes,
-                len(expert.structures),
-            )
-            network.freeze(self.tensors(expert.weights))
-            network.place(self.compute.device, self.compute.dtype)
+            pretrained, weights = self.pretrained(expert.backbone), self.tensors(expert.weights)
+            text = weights.get("gate.text")
+            design = self.design(pretrained, expert.stacks_on, expert.recipe, expert.plan, len(expert.heads), text)
+            network = Segmenter(design).frozen(weights, self.compute)
         self._networks[expert.weights] = network
         if len(self._networks) > _NETWORKS_KEPT:
             del self._networks[next(iter(self._networks))]
         return network
+
+    def draw(self, scan: Scan, expert: Expert) -> Drawing:
+        """What the expert draws by itself, which no later expert can change."""
+        return segment(scan, self.network(expert), expert.plan.view, expert.heads, expert.parents, self.compute)

@@ -13,7 +13,10 @@ MANIFEST = "manifest.json"
 
 
 class Outcome(Frozen):
-    """`output` is relative to the manifest's folder, and `sha256` is its checksum. The rest is as in `Result`."""
+    """`output` is relative to the manifest's folder, and `sha256` is its checksum. The rest is as in `Result`.
+
+    Where `output` is a folder, `masks` has each structure's file in it, relative to the manifest's folder too.
+    """
 
     input: str
     output: str | None = None
@@ -24,6 +27,7 @@ class Outcome(Frozen):
     distances: dict[str, float] = Field(default_factory=dict)
     message: str | None = None
     sha256: str | None = None
+    masks: dict[str, str] = Field(default_factory=dict)
 
 
 class Manifest(Frozen):

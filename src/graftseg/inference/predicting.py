@@ -1,7 +1,7 @@
 """From one scan to its result: route it, run the experts that are needed, and join their maps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,13 @@ import torch
 
 from graftseg.datasets import name_key
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.joining import LabelMap, join
+from graftseg.inference.drawing import Layers
+from graftseg.inference.joining import join
 from graftseg.inference.library import Library
+from graftseg.inference.nesting import ancestors
+from graftseg.inference.passes import passes
 from graftseg.inference.result import Result
 from graftseg.inference.routing import Match, match_all, owners
-from graftseg.inference.segmenting import segment
 from graftseg.inference.slicing import misfit
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, family_parents
@@ -92,27 +94,27 @@ class Predictor:
         experts = [self.library.model.expert(name) for name in owned]
         values = {s.name: s.value for e in experts for s in e.structures if s.name in owned[e.name]}
         parents = self.expert.parents if self.expert else family_parents(family)
-        maps = [
-            join([self._segment(frame, e) for e in experts], list(owned.values()), values, parents)
-            for frame in route.frames
-        ]
+        needed = passes(experts, self.candidates)
+        own = [[name for member in each.members for name in owned[member.name]] for each in needed]
+        try:
+            frames = [[each.draw(f, route.owners, parents, self.library) for each in needed] for f in route.frames]
+            maps = [join(drawings, own, values, parents) for drawings in frames]
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
         return Result(
             "ok",
             scan,
             maps[0] if len(maps) == 1 else np.stack(maps),
             tuple(owned),
             dict(sorted((value, name) for name, value in values.items())),
-            {inner: outer for inner, outer in parents.items() if inner in values and outer in values},
+            {inner: outer for inner in values if (outer := _around(inner, values, parents))},
             distances,
+            layers=Layers({name: [each[i] for each in frames] for i, ns in enumerate(own) for name in ns}, parents),
         )
 
-    def _segment(self, scan: Scan, expert: Expert) -> tuple[list[str], LabelMap]:
-        network, compute = self.library.network(expert), self.library.compute
-        try:
-            indices = segment(scan, network, expert.plan.view, expert.structures, expert.parents, compute)
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
-        return [structure.name for structure in expert.structures], indices
+
+def _around(name: str, shown: Container[str], parents: Mapping[str, str]) -> str | None:
+    return next((outer for outer in ancestors(name, parents) if outer in shown), None)
 
 
 def _refusal(route: Route) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from graftseg.datasets import name_key
 from graftseg.errors import GraftsegError
-from graftseg.inference.nesting import within
+from graftseg.inference.drawing import Layers
 from graftseg.scans import Scan, write_labels
 
 
@@ -31,6 +31,7 @@ class Result:
     parents: Mapping[str, str] = field(default_factory=dict)
     distances: Mapping[str, float] = field(default_factory=dict)
     message: str | None = None
+    layers: Layers | None = field(default=None, repr=False)
 
     @property
     def mask(self) -> NDArray[np.unsignedinteger[Any]] | None:
@@ -38,19 +39,23 @@ class Result:
         return None if self.voxels is None else self.scan.to_native(self.voxels)
 
     def structure(self, name: str) -> NDArray[np.bool_]:
-        """One structure's binary mask, shaped like `mask`. It includes whatever is nested in it."""
-        voxels = self._voxels()
+        """One structure's binary mask, shaped like `mask`. It includes what is nested in it or overlaps it."""
+        return self.scan.to_native(self.layer(name))
+
+    def layer(self, name: str) -> NDArray[np.bool_]:
+        """The same, shaped like `voxels`."""
+        if self.layers is None:
+            raise self._no_mask()
         known = {name_key(label): label for label in self.labels.values()}
         if name_key(name) not in known:
             raise GraftsegError(f"This result has no '{name}'. It has: {', '.join(self.labels.values())}.")
-        inside = within(known[name_key(name)], self.labels.values(), self.parents)
-        return self.scan.to_native(np.isin(voxels, np.array(list(self.labels))[inside]))
+        return self.layers.mask(known[name_key(name)])
 
     def save(self, path: str | Path) -> None:
         """Write the label map on the input's grid, as .nii, .nii.gz or .png."""
-        write_labels(self._voxels(), self.scan, Path(path))
-
-    def _voxels(self) -> NDArray[np.unsignedinteger[Any]]:
         if self.voxels is None:
-            raise GraftsegError(f"There is no mask. {self.message}")
-        return self.voxels
+            raise self._no_mask()
+        write_labels(self.voxels, self.scan, Path(path))
+
+    def _no_mask(self) -> GraftsegError:
+        return GraftsegError(f"There is no mask. {self.message}")

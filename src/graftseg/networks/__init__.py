@@ -1,1 +1,1 @@
-"""Backbones, low-rank layers and decoders: tensors in, tensors out."""
+"""Backbones, low-rank layers, the gate and decoders: tensors in, tensors out."""

@@ -1,6 +1,6 @@
 """A frozen linear layer that takes low-rank updates, and the functions that attach and merge them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,13 @@ class LowRankLinear(nn.Module):
     """``h = W x + b + B A x`` with ``W`` and ``b`` frozen (Eq. 2-5 of the experts paper).
 
     ``down`` is A (rank, inputs) and ``up`` is B (outputs, rank). Both are None until `attach`.
+    Under a gate, earlier experts' A and B stand side by side in ``rivals_down`` and ``rivals_up``.
     """
 
     weight: Tensor
     bias: Tensor
+    rivals_down: Tensor
+    rivals_up: Tensor
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -23,12 +26,16 @@ class LowRankLinear(nn.Module):
         self.down: nn.Parameter | None = None
         self.up: nn.Parameter | None = None
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """(tokens, inputs) to (tokens, outputs)."""
+    def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
+        """(tokens, inputs) to (tokens, outputs). `gates` (tokens, experts) scale each expert's input."""
         out = F.linear(tokens, self.weight, self.bias)
         if self.down is None or self.up is None:
             return out
-        return out.addmm_(F.linear(tokens, self.down), self.up.T.to(out.dtype))
+        if gates is None:
+            return out.addmm_(F.linear(tokens, self.down), self.up.T.to(out.dtype))
+        low = F.linear(tokens, torch.cat([self.rivals_down, self.down])).unflatten(1, (-1, len(self.down)))
+        up = torch.cat([self.rivals_up, self.up], 1)
+        return out.addmm_((low * gates[..., None]).flatten(1).to(out.dtype), up.T.to(out.dtype))
 
 
 def layers(network: nn.Module) -> Iterator[tuple[str, LowRankLinear]]:
@@ -41,6 +48,21 @@ def attach(network: nn.Module, rank: int) -> None:
         outputs, inputs = layer.weight.shape
         layer.down = nn.Parameter(torch.randn(rank, inputs) / inputs**0.5)
         layer.up = nn.Parameter(torch.zeros(outputs, rank))
+
+
+def assign(network: nn.Module, updates: Mapping[str, Tensor]) -> None:
+    """Give every layer an expert's update, kept apart from the frozen weights."""
+    for name, layer in layers(network):
+        layer.down, layer.up = (nn.Parameter(updates[f"{name}.{factor}"]) for factor in ("down", "up"))
+
+
+def set_rivals(network: nn.Module, experts: Sequence[Mapping[str, Tensor]]) -> None:
+    """Give every layer the frozen updates that a gate can choose instead of its own. All have one rank."""
+    for name, layer in layers(network):
+        outputs, inputs = layer.weight.shape
+        downs, ups = ([updates[f"{name}.{factor}"] for updates in experts] for factor in ("down", "up"))
+        layer.register_buffer("rivals_down", torch.cat([torch.empty(0, inputs), *downs]), persistent=False)
+        layer.register_buffer("rivals_up", torch.cat([torch.empty(outputs, 0), *ups], 1), persistent=False)
 
 
 def merge(network: nn.Module, updates: Mapping[str, Tensor]) -> None:

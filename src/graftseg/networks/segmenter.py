@@ -1,56 +1,99 @@
 """One expert's whole network: the frozen backbone with its low-rank updates, and its decoder."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from graftseg.devices import Compute
 from graftseg.networks import lowrank
-from graftseg.networks.decoders import Layer, SetrDecoder, UNetDecoder
+from graftseg.networks.decoders import Layer, SetrDecoder, UNetDecoder, UnetrDecoder
+from graftseg.networks.gate import Gate
+from graftseg.networks.swin import SwinTransformer
 from graftseg.networks.vit import Pretrained, VisionTransformer
 from graftseg.recipes import Decoder
 
 STRIDE = 16
-"""Input pixels to a token along each axis. The backbone sees the input scaled to its own patch size."""
+"""Input pixels to a token along each axis. A ViT sees the input scaled to its own patch size."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that decides a network but its own weights. It is shown `slices` slices of `channels` channels.
+
+    `stack` holds earlier experts' weights. Their updates become part of the frozen base (Eq. 5-6) or, given
+    this expert's `text`, its rivals at the gate.
+    """
+
+    pretrained: Pretrained
+    stack: Sequence[Mapping[str, Tensor]]
+    decoder: Decoder
+    channels: int
+    slices: int
+    heads: int
+    decoder_layers: int = 1
+    text: Tensor | None = None
 
 
 class Segmenter(nn.Module):
-    """`stack` holds earlier experts' weights, whose updates become part of the frozen base (Eq. 5-6)."""
+    """Images (batch, channels * slices, H, W) and places (batch, H / 16, W / 16, 2) to logits.
 
-    def __init__(
-        self,
-        pretrained: Pretrained,
-        stack: Sequence[Mapping[str, Tensor]],
-        decoder: Decoder,
-        channels: int,
-        structures: int,
-    ) -> None:
+    A ViT gives the middle slice's, (batch, heads, H, W), and a Swin every slice's, (batch, heads, slices, H, W).
+    """
+
+    def __init__(self, design: Design) -> None:
         super().__init__()
-        self.backbone = VisionTransformer(pretrained)
-        for weights in stack:
-            lowrank.merge(self, weights)
-        self.colours = nn.Parameter(_first_colours(channels))
-        blocks, width = pretrained.architecture.blocks, pretrained.architecture.width
-        self.decoder: UNetDecoder | SetrDecoder
-        if decoder.kind == "unet":
-            self.taps = sorted({(blocks + 1) // 2, blocks})
-            self.decoder = UNetDecoder(channels, width * len(self.taps), decoder.widths, structures)
+        shape, widths, planes = design.pretrained.architecture, design.decoder.widths, design.channels * design.slices
+        self.backbone: VisionTransformer | SwinTransformer
+        self.decoder: UNetDecoder | SetrDecoder | UnetrDecoder
+        self.taps = sorted({(shape.blocks + 1) // 2, shape.blocks}) if design.decoder.kind == "unet" else [shape.blocks]
+        if design.decoder.kind == "unetr":
+            self.backbone = SwinTransformer(design.pretrained)
+            self.decoder = UnetrDecoder(design.channels, self.backbone.widths, widths, design.heads)
         else:
-            self.taps = [blocks]
-            self.decoder = SetrDecoder(width, decoder.widths, structures)
+            self.backbone, width = VisionTransformer(design.pretrained), shape.width * len(self.taps)
+            self.decoder = (
+                UNetDecoder(planes, width, widths, design.heads, design.decoder_layers)
+                if design.decoder.kind == "unet"
+                else SetrDecoder(width, widths, design.heads)
+            )
+        # Experts that share a pass share its input too, so only the first of them learns the colours.
+        is_follower = design.text is not None and bool(design.stack)
+        self.colours = nn.Parameter(_first_colours(design.channels if shape.stages else planes), not is_follower)
+        self.gate = None if design.text is None else Gate(self.backbone.widths, design.text, design.stack)
+        if self.gate:
+            lowrank.set_rivals(self, design.stack)
+        else:
+            for weights in design.stack:
+                lowrank.merge(self, weights)
 
     def forward(self, images: Tensor, places: Tensor) -> Tensor:
-        """Images (batch, channels, H, W) and places (batch, H / 16, W / 16, 2) to logits (batch, structures, H, W)."""
+        return self.decode(images, self.encode(images, places))
+
+    def encode(self, images: Tensor, places: Tensor, newest: bool = True) -> list[Tensor]:
+        """The backbone's maps, channels first. Without the `newest` expert, a gate routes as it did before."""
+        route = self.gate and partial(self.gate, newest=newest)
+        if isinstance(self.backbone, SwinTransformer):
+            stages = self.backbone(self._coloured(images.unflatten(1, (self.colours.shape[1], -1))), route)
+            return [_normed(tokens).movedim(-1, 1) for tokens in stages]
         batch, rows, columns, _ = places.shape
         patch = self.backbone.architecture.patch_px
         images = images.contiguous(memory_format=torch.channels_last)
         scaled = F.interpolate(images, (rows * patch, columns * patch), mode="bilinear")
-        coloured = (self.colours @ scaled.flatten(2)).unflatten(2, scaled.shape[2:])
-        tapped = self.backbone(coloured, places, self.taps)
-        tokens = torch.cat([F.layer_norm(tap[:, 1:], tap.shape[-1:]) for tap in tapped], -1)
-        logits: Tensor = self.decoder(images, tokens.view(batch, rows, columns, -1).permute(0, 3, 1, 2))
+        tapped = self.backbone(self._coloured(scaled), places, self.taps, route)
+        return [torch.cat([_normed(tap[:, 1:]) for tap in tapped], -1).view(batch, rows, columns, -1).movedim(-1, 1)]
+
+    def decode(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        logits: Tensor = self.decoder(images, maps)
         return logits.float().contiguous()
+
+    def _coloured(self, images: Tensor) -> Tensor:
+        coloured: Tensor = (self.colours @ images.flatten(2)).unflatten(2, images.shape[2:])
+        return coloured
 
     def own_weights(self) -> dict[str, Tensor]:
         """What an expert stores: everything but the frozen backbone."""
@@ -67,7 +110,7 @@ class Segmenter(nn.Module):
             stored = dict(zip(earlier, weights[key].chunk(len(earlier)), strict=True))
             for name, rows in zip(names, head.chunk(len(names)), strict=True):
                 rows.copy_(stored.get(name, rows))
-        self._load({**weights, **heads})
+        self._load({name: tensor for name, tensor in {**weights, **heads}.items() if name != "gate.text"})
 
     def _load(self, weights: Mapping[str, Tensor]) -> None:
         state = self.state_dict()
@@ -76,17 +119,36 @@ class Segmenter(nn.Module):
         for name, tensor in weights.items():
             state[name].copy_(tensor)
 
-    def freeze(self, weights: Mapping[str, Tensor]) -> None:
-        """Take an expert's weights for prediction: updates merged, norms folded, so neither costs time."""
-        lowrank.merge(self, weights)
+    def frozen(self, weights: Mapping[str, Tensor], compute: Compute) -> Self:
+        """With an expert's weights, for prediction: norms folded, and updates merged unless a gate weighs them."""
+        (lowrank.assign if self.gate else lowrank.merge)(self, weights)
         self._load({name: tensor for name, tensor in weights.items() if not name.startswith("backbone.")})
         self.eval().requires_grad_(False)
         for layer in [module for module in self.modules() if isinstance(module, Layer)]:
             layer.fold()
+        self.place(compute)
+        return self
 
-    def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        lowrank.cast(self, dtype)
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def place(self, compute: Compute) -> None:
+        lowrank.cast(self, compute.dtype)
+        layout = torch.channels_last_3d if isinstance(self.decoder, UnetrDecoder) else torch.channels_last
+        self.to(compute.device, memory_format=layout)  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True)
+class OnePass:
+    """Gated experts as one network: the `newest` routes among them all, and each member adds the heads listed."""
+
+    newest: Segmenter
+    members: Sequence[tuple[Segmenter, Sequence[int]]]
+
+    def __call__(self, images: Tensor, places: Tensor) -> Tensor:
+        maps = self.newest.encode(images, places)
+        return torch.cat([member.decode(images, maps)[:, list(heads)] for member, heads in self.members], 1)
+
+
+def _normed(tokens: Tensor) -> Tensor:
+    return F.layer_norm(tokens, tokens.shape[-1:])
 
 
 def _first_colours(channels: int) -> Tensor:

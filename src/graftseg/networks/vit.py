@@ -1,6 +1,6 @@
 """The vision transformer: one implementation for DINOv2, ViT and CLIP's image encoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,12 @@ from torch.nn import functional as F
 
 from graftseg.networks.lowrank import LowRankLinear
 from graftseg.recipes import Architecture
+
+Route = Callable[[Tensor], Tensor]
+"""A gate: tokens (count, width) to each expert's weight for them (count, experts)."""
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Queries, keys and values (batch, tokens, heads, head width) to the attended values, of the same shape."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,11 @@ class Pretrained:
         return self.within(self.architecture.model_copy(update={"blocks": count}), self.weights)
 
 
+def _attend_to_all(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+
+
 class Block(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -43,20 +54,19 @@ class Block(nn.Module):
         self.ffn_out = LowRankLinear(shape.ffn_width, width)
         self.ffn_gain = nn.Parameter(torch.empty(width))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """(batch, tokens, width) to the same: attention (Eq. 3-4), then the FFN (Eq. 2)."""
-        batch, count, _ = tokens.shape
+    def forward(self, tokens: Tensor, route: Route | None = None, attend: Attend = _attend_to_all) -> Tensor:
+        """(batch, tokens, width) to the same: attention (Eq. 3-4), then the FFN (Eq. 2). Each is gated apart."""
         x = tokens.flatten(0, 1)
         normed = self.attention_norm(x)
-        query, key, value = (
-            layer(normed).view(batch, count, self.heads, -1).transpose(1, 2)
-            for layer in (self.query, self.key, self.value)
-        )
-        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(x.shape)
-        x = torch.addcmul(x, self.out(attended), self.attention_gain)
-        hidden = self.ffn_in(self.ffn_norm(x))
+        gates = route(normed) if route else None
+        projected = (layer(normed, gates) for layer in (self.query, self.key, self.value))
+        attended = attend(*(each.view(*tokens.shape[:2], self.heads, -1) for each in projected)).reshape(x.shape)
+        x = torch.addcmul(x, self.out(attended, gates), self.attention_gain)
+        normed = self.ffn_norm(x)
+        gates = route(normed) if route else None
+        hidden = self.ffn_in(normed, gates)
         hidden = hidden * torch.sigmoid(1.702 * hidden) if self.quick_gelu else F.gelu(hidden)
-        return torch.addcmul(x, self.ffn_out(hidden), self.ffn_gain).view_as(tokens)
+        return torch.addcmul(x, self.ffn_out(hidden, gates), self.ffn_gain).view_as(tokens)
 
 
 class VisionTransformer(nn.Module):
@@ -65,7 +75,7 @@ class VisionTransformer(nn.Module):
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
         self.architecture = shape = pretrained.architecture
-        width = shape.width
+        width, self.widths = shape.width, [shape.width]
         with torch.device("meta"):
             self.patch_weight = nn.Parameter(torch.empty(width, 3 * shape.patch_px**2))
             self.patch_bias = nn.Parameter(torch.empty(width))
@@ -77,7 +87,7 @@ class VisionTransformer(nn.Module):
         self.load_state_dict(pretrained.weights, assign=True)
         self.requires_grad_(False)
 
-    def forward(self, images: Tensor, places: Tensor, taps: Sequence[int]) -> list[Tensor]:
+    def forward(self, images: Tensor, places: Tensor, taps: Sequence[int], route: Route | None = None) -> list[Tensor]:
         """The tokens (batch, 1 + rows * columns, width) after each block in `taps`, counted from 1.
 
         `images` are (batch, 3, rows * patch, columns * patch). `places` (batch, rows, columns, 2) give
@@ -93,7 +103,7 @@ class VisionTransformer(nn.Module):
         tokens = self.input_norm(torch.cat([self.class_token.expand(batch, 1, -1), tokens], 1))
         tapped = []
         for number, block in enumerate(self.blocks[: max(taps)], 1):
-            tokens = block(tokens)
+            tokens = block(tokens, route)
             if number in taps:
                 tapped.append(tokens)
         return tapped

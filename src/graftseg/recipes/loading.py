@@ -20,9 +20,7 @@ def load_recipe(recipe: str | Path) -> Recipe:
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
         raise GraftsegError(f"{path}: {'; '.join(faults)}. See docs/recipes.md.") from error
-    encoder = loaded.router.encoder and _beside(loaded.router.encoder, path)
-    router = loaded.router.model_copy(update={"encoder": encoder})
-    return loaded.model_copy(update={"backbone": _beside(loaded.backbone, path), "router": router})
+    return loaded.with_sources(lambda source: _beside(source, path))
 
 
 def _read(path: Path) -> dict[str, Any]:

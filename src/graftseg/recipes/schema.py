@@ -1,5 +1,6 @@
 """What a recipe can say."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
@@ -25,7 +26,11 @@ class Source(Frozen):
 
 
 class Architecture(Frozen):
-    """The shape of a vision transformer, as its checkpoint declares it."""
+    """The shape of a vision transformer, as its checkpoint declares it.
+
+    A Swin has `stages`, the number of blocks in each. Its widths and heads are then the first stage's, and
+    `grid` is the side of its windows.
+    """
 
     blocks: PositiveInt
     width: PositiveInt
@@ -36,6 +41,10 @@ class Architecture(Frozen):
     eps: PositiveFloat
     quick_gelu: bool
     input_norm: bool
+    stages: tuple[PositiveInt, ...] = ()
+
+    def at_stage(self, stage: int) -> Self:
+        return self.model_copy(update={key: getattr(self, key) << stage for key in ("width", "ffn_width", "heads")})
 
 
 class Updates(Frozen):
@@ -44,10 +53,20 @@ class Updates(Frozen):
 
 
 class Decoder(Frozen):
-    """`widths` are the channels at 1/2, 1/4, 1/8 and 1/16 of the input's size."""
+    """`widths` are the channels at 1/2, 1/4, 1/8 and 1/16 of the input's size. `unetr` is for a Swin."""
 
-    kind: Literal["unet", "setr"]
+    kind: Literal["unet", "setr", "unetr"]
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+
+
+class Gating(Frozen):
+    """Experts share one pass, and each token goes to the one whose text suits it best.
+
+    `retention` weighs a loss that keeps the earlier experts' outputs as they were, on the new scans.
+    """
+
+    encoder: Source
+    retention: Annotated[float, Field(ge=0)] = 10.0
 
 
 class Objective(Frozen):
@@ -93,3 +112,14 @@ class Recipe(Frozen):
     objective: Objective
     schedule: Schedule
     router: Matching
+    gate: Gating | None = None
+
+    @property
+    def draws_slabs(self) -> bool:
+        return self.decoder.kind == "unetr"
+
+    def with_sources(self, change: Callable[[Source], Source]) -> Self:
+        """The recipe, with `change` applied to every pretrained model that it names."""
+        router = self.router.model_copy(update={"encoder": self.router.encoder and change(self.router.encoder)})
+        gate = self.gate and self.gate.model_copy(update={"encoder": change(self.gate.encoder)})
+        return self.model_copy(update={"backbone": change(self.backbone), "router": router, "gate": gate})

@@ -13,10 +13,16 @@ class Window(Frozen):
 
 
 class Locating(Frozen):
-    """Compact organs are first found on slices `gap_mm` apart, then drawn in a window of at least `window_px`."""
+    """Structures are first found on slices `gap_mm` apart, then drawn in a window of at least `window_px`.
+
+    That needs all of `frame` to be found: the organs between which the rest lie. With none named, it needs
+    every structure, each in one piece. With `skips_slices`, the window ends along the scan too.
+    """
 
     gap_mm: float
     window_px: int
+    frame: tuple[str, ...] = ()
+    skips_slices: bool = False
 
 
 class View(Frozen):
@@ -26,6 +32,10 @@ class View(Frozen):
     `slice_axis` (0 axial, 1 coronal, 2 sagittal; None: as it was acquired), with pixels of `pixel_mm`, and
     each is shown with its neighbours at `context_mm`. A picture is scaled to the area of a square of `side_px`.
     Predictions are averaged over `flips`, each of which lists the axes to mirror (-1 across, -2 down).
+
+    The network draws the middle slice or, for a `slab`, all that it is shown. Drawn slices are at most `step_mm`
+    apart, or adjacent, and the rest are interpolated. Chances are blurred across slices by a Gaussian of
+    `smoothing_mm`, and a voxel is labelled where they pass `threshold`.
     """
 
     windows: tuple[Window | None, ...]
@@ -35,6 +45,10 @@ class View(Frozen):
     context_mm: tuple[float, ...] = (0.0,)
     flips: tuple[tuple[int, ...], ...] = ((),)
     locating: Locating | None = None
+    slab: bool = False
+    step_mm: float = 0.0
+    smoothing_mm: float = 0.0
+    threshold: float = 0.5
 
     @property
     def is_for_pictures(self) -> bool:
@@ -44,19 +58,19 @@ class View(Frozen):
     def channels(self) -> int:
         return len(self.windows)
 
-    @property
-    def planes(self) -> int:
-        """The network's input channels: every channel of every slice shown."""
-        return self.channels * len(self.context_mm)
-
 
 class Augmentation(Frozen):
-    """`zoom` is the largest natural log of a scale factor, and `tone` scales every change of intensity."""
+    """`zoom` is the largest natural log of a scale factor, and `tone` scales every change of intensity.
+
+    `warp_px` is the spread of a smooth displacement. Synthetic lesions are made of the structures in `planted`.
+    """
 
     rotation_deg: float
     zoom: float
     mirror: bool
     tone: float
+    warp_px: float = 0.0
+    planted: tuple[str, ...] = ()
 
 
 class Plan(Frozen):
@@ -69,6 +83,7 @@ class Plan(Frozen):
     augmentation: Augmentation
     minutes: float | None
     steps: int | None
+    decoder_layers: int = 1
 
     def describe(self) -> str:
         view = self.view
@@ -81,5 +96,6 @@ class Plan(Frozen):
             "a fixed intensity window" if any(view.windows) else "intensities scaled per scan",
             f"batches of {self.batch} crops of {self.crop_px} px",
             "mirrored" if self.augmentation.mirror else "never mirrored",
+            *(f"synthetic {name}" for name in self.augmentation.planted),
         )
         return ", ".join(filter(None, parts))

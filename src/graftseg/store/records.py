@@ -1,4 +1,8 @@
-"""The JSON in a model folder. A change here that old files fail needs a new format and a migration."""
+"""The JSON in a model folder.
+
+A record of format 1 is one of format 2 whose newer fields have their defaults, here and in its plan and recipe.
+So a default never changes, and a change that old files fail needs a migration.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -8,7 +12,7 @@ from pydantic import Field
 from graftseg.recipes import Architecture, Frozen, Recipe, Source
 from graftseg.store.plan import Plan
 
-FORMAT = 1
+FORMAT = 2
 FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
 
 Size = Literal["pixel", "slice", "field_of_view", "length"]
@@ -31,13 +35,17 @@ class Backbone(Frozen):
 
 
 class Structure(Frozen):
-    """`value` is its label in the family's maps. The training masks marked it by `data_colour`, or `data_value`."""
+    """`value` is its label in the family's maps. The training masks marked it by `data_colour`, or `data_value`.
+
+    One that `overlaps` shared voxels there with a structure that is neither around it nor inside it.
+    """
 
     name: str
     value: int
     data_value: int
     single_piece: bool
     data_colour: str | None = None
+    overlaps: bool = False
 
     @property
     def mark(self) -> int | str:
@@ -87,9 +95,13 @@ class Training(Frozen):
 
 
 class Expert(Frozen):
-    """`parents` maps a structure to the one that it lies in; either may be an earlier expert's."""
+    """`parents` maps a structure to the one that it lies in; either may be an earlier expert's.
 
-    format: Literal[1] = 1
+    `guides` are earlier experts' structures that this one finds only to look inside them. With a gate in its
+    recipe, `stacks_on` are the experts with which it shares a pass.
+    """
+
+    format: Literal[1, 2] = 2
     name: str
     family: str
     stacks_on: tuple[str, ...]
@@ -102,6 +114,12 @@ class Expert(Frozen):
     weights: File
     acceptance: Acceptance
     training: Training
+    guides: tuple[Structure, ...] = ()
+
+    @property
+    def heads(self) -> tuple[Structure, ...]:
+        """What its network puts out."""
+        return *self.structures, *self.guides
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -111,7 +129,7 @@ class Expert(Frozen):
 class Manifest(Frozen):
     """`model.json`: the experts' records, oldest first."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     experts: tuple[File, ...] = ()
 
 

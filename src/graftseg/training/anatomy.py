@@ -1,6 +1,8 @@
 """What labels show of each structure: its size, thickness and place, its pieces, and what surrounds it."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets import Labels, Structure, distinct
-from graftseg.inference.cleanup import boxes, pieces
+from graftseg.inference.cleanup import Box, boxes, pieces
+from graftseg.inference.nesting import ancestors
+from graftseg.scans import Geometry
 
 OUTER_SIZE = 2.0
 """A structure holds another only if it is this many times larger: a wall does not hold its cavity."""
 
 _ENCLOSED = 0.7
 _ONE_PIECE = 0.95
+_OVERLAP = 0.05  # less is two masks' disagreement about their border
 _CASES_FOR_AN_ORGAN = 8
 _CASES_FOR_A_LESION = 50
 
@@ -23,11 +28,12 @@ _CASES_FOR_A_LESION = 50
 class Coded:
     """Labels as small `codes` (Z, Y, X). Row c of `table` (codes, structures) has what code c belongs to.
 
-    Code 0 is background, and the last code marks unknown voxels.
+    Code 0 is background, and the last code marks unknown voxels. `drawn` is as in `Labels`.
     """
 
     codes: NDArray[np.unsignedinteger[Any]]
     table: NDArray[np.bool_]
+    drawn: tuple[bool, ...]
 
     @classmethod
     def of(cls, labels: Labels, structures: Sequence[Structure]) -> "Coded":
@@ -37,7 +43,18 @@ class Coded:
         codes = lookup[labels.values]
         if labels.ignored is not None:
             codes[labels.ignored] = len(values)
-        return cls(codes, np.array([[value in s.members for s in structures] for value in (*values, -1)]))
+        table = np.array([[value in s.members for s in structures] for value in (*values, -1)])
+        return cls(codes, table, labels.drawn)
+
+    def with_structure(self, mask: NDArray[np.bool_] | None) -> "Coded":
+        """With one more structure, which may overlap the others. None: it was not drawn in this case."""
+        count = len(self.table) - 1
+        if mask is None:
+            return Coded(self.codes, np.column_stack([self.table, np.zeros(count + 1, bool)]), (*self.drawn, False))
+        codes = self.codes.astype(np.min_scalar_type(2 * count))
+        codes[mask | (self.codes == count)] += count
+        rows = np.vstack([self.table[:-1], self.table])
+        return Coded(codes, np.column_stack([rows, np.arange(len(rows)) // count == 1]), (*self.drawn, True))
 
     @property
     def groups(self) -> list[NDArray[np.intp]]:
@@ -49,22 +66,59 @@ class Coded:
 class Shape:
     """One structure in one case. Arrays of three are along Z, Y and X, in voxels.
 
-    `faces` counts its surface by direction, and `centre` runs from -1 to 1 across the scan. `enclosure` has,
-    for each structure, the share of this one's surface that lies against it, and `overlapped` whether it
-    covers this one whole, as nnU-Net's regions do.
+    `corners` (2, 3) are its box's start and stop, and `main_corners` its largest piece's. `faces` counts its
+    surface by direction, and `centre` runs from -1 to 1 across the scan. For each structure, `enclosure` has the
+    share of this one's surface that lies against it, and `overlap` the share of its voxels that lie within it.
     """
 
     voxels: int
-    extent: NDArray[np.float64]
+    corners: NDArray[np.float64]
+    main_corners: NDArray[np.float64]
     centre: NDArray[np.float64]
     faces: NDArray[np.float64]
     largest_share: float
     enclosure: NDArray[np.float64]
-    overlapped: NDArray[np.bool_]
+    overlap: NDArray[np.float64]
+
+    @property
+    def extent(self) -> NDArray[np.float64]:
+        return np.diff(self.corners, axis=0).ravel()
 
     @property
     def is_whole(self) -> bool:
         return bool(self.largest_share >= _ONE_PIECE)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One case's structures. `drawn` is as in `Labels`."""
+
+    geometry: Geometry
+    shapes: Sequence[Shape | None]
+    drawn: tuple[bool, ...]
+
+    @property
+    def corners(self) -> NDArray[np.float64]:
+        """The start and stop of the box around all its structures."""
+        each = np.array([shape.corners for shape in self.shapes if shape])
+        return np.stack([each[:, 0].min(0), each[:, 1].max(0)])
+
+    @property
+    def span(self) -> NDArray[np.float64]:
+        return np.diff(self.corners, axis=0).ravel()
+
+    def side(self, axis: int) -> float:
+        """The side of a square with a slice's area: in millimetres or, for a picture, in its pixels."""
+        return math.sqrt(in_plane(np.multiply(self.geometry.shape, self.geometry.spacing_mm), axis).prod())
+
+
+def in_plane(values: Sequence[float] | NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+    return np.delete(np.array(values, float), axis)
+
+
+def drawn_shapes(cases: Sequence[Measured], index: int) -> list[Shape | None]:
+    """One structure, in the cases that were labelled for it: elsewhere it is unknown, not absent."""
+    return [case.shapes[index] for case in cases if case.drawn[index]]
 
 
 def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
@@ -74,7 +128,8 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
         if box is None:
             shapes.append(None)
             continue
-        codes = coded.codes[tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)]
+        wider = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)
+        codes = coded.codes[wider]
         mask = inside[codes]
         beyond = np.zeros((3, len(coded.table)))
         for axis in range(3):
@@ -82,34 +137,43 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
             outside = np.append(moved[1:][held[:-1] > held[1:]], moved[:-1][held[1:] > held[:-1]])
             beyond[axis] = np.bincount(outside, minlength=len(coded.table))
         area = (beyond / np.array(spacing_mm)[:, None]).sum(0)
-        sizes = pieces(mask)[1]
-        starts, stops = np.array([(side.start, side.stop) for side in box], float).T
+        numbered, sizes = pieces(mask)
+        (main,) = boxes(numbered, [np.array([sizes.argmax() + 1])])
+        assert main
         shapes.append(
             Shape(
                 voxels=int(sizes.sum()),
-                extent=stops - starts,
-                centre=(starts + stops) / coded.codes.shape - 1,
+                corners=_corners(box),
+                main_corners=_corners(main) + _corners(wider)[0],
+                centre=_corners(box).sum(0) / coded.codes.shape - 1,
                 faces=beyond.sum(1),
                 largest_share=sizes.max() / sizes.sum(),
                 enclosure=area @ coded.table / max(area.sum(), 1e-9),
-                overlapped=coded.table[inside].all(0),
+                overlap=np.bincount(codes[mask], minlength=len(coded.table)) @ coded.table / sizes.sum(),
             )
         )
     return shapes
 
 
+def _corners(box: Box) -> NDArray[np.float64]:
+    return np.array([(side.start, side.stop) for side in box], float).T
+
+
+def is_organ(shapes: Sequence[Shape | None]) -> bool:
+    """Whether enough cases show a structure to be nearly always there, and of much the same size."""
+    sizes = [shape.voxels for shape in shapes if shape]
+    return len(sizes) >= max(_CASES_FOR_AN_ORGAN, 0.8 * len(shapes)) and bool(np.log(sizes).std() < 0.9)
+
+
 def is_single_piece(shapes: Sequence[Shape | None]) -> bool:
     """Whether a structure is in one piece in all but one case in fifty. Lesions that scatter never are.
 
-    A few cases can show that of an organ, which is always there and of much the same size. Anything else could
-    be a lesion that happened to come singly, and needs many.
+    A few cases can show that of an organ. Anything else could be a lesion that happened to come singly, and
+    needs many.
     """
     seen = [shape for shape in shapes if shape]
-    if len(seen) < _CASES_FOR_AN_ORGAN:
-        return False
-    is_organ = len(seen) >= 0.8 * len(shapes) and np.log([shape.voxels for shape in seen]).std() < 0.9
     whole = sum(shape.is_whole for shape in seen)
-    return bool(is_organ or len(seen) >= _CASES_FOR_A_LESION) and whole >= 0.98 * len(seen)
+    return (is_organ(shapes) or len(seen) >= _CASES_FOR_A_LESION) and whole >= 0.98 * len(seen)
 
 
 def enclosing(cases: Sequence[Sequence[Shape | None]], inner: int) -> int | None:
@@ -117,8 +181,19 @@ def enclosing(cases: Sequence[Sequence[Shape | None]], inner: int) -> int | None
     seen = [(shape, case) for case in cases if (shape := case[inner])]
     if not seen:
         return None
-    enclosure = np.mean([shape.enclosure for shape, _ in seen], 0)
-    overlapped = np.mean([shape.overlapped for shape, _ in seen], 0)
+    enclosure = np.mean([shape.enclosure[: len(case)] for shape, case in seen], 0)
+    overlapped = np.mean([shape.overlap[: len(case)] == 1 for shape, case in seen], 0)
     sizes = np.median([[(s.voxels if s else 0) / shape.voxels for s in case] for shape, case in seen], 0)
     holds = ((enclosure >= _ENCLOSED) & (sizes >= OUTER_SIZE)) | ((overlapped >= _ENCLOSED) & (sizes > 1))
     return int(np.where(holds, sizes, np.inf).argmin()) if holds.any() else None
+
+
+def overlapping(cases: Sequence[Measured], names: Sequence[str], parents: Mapping[str, str]) -> set[str]:
+    """The structures that share voxels with one that is neither around them nor inside them."""
+    found = set()
+    for index, name in enumerate(names):
+        shares = [shape.overlap[: len(names)] for case in cases if (shape := case.shapes[index])]
+        for other in itertools.compress(names, np.mean(shares, 0) > _OVERLAP if shares else ()):
+            if other not in (name, *ancestors(name, parents)) and name not in ancestors(other, parents):
+                found |= {name, other}
+    return found

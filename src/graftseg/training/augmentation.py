@@ -1,4 +1,4 @@
-"""Random changes of pose and tone. Drawing them is apart from applying them."""
+"""Random changes of pose, shape and tone. Drawing them is apart from applying them."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from graftseg.store.plan import Augmentation
+
+WARP_REACH = 2.5
+"""No point moves by more than this many times `warp_px`."""
 
 NONE = Augmentation(rotation_deg=0, zoom=0, mirror=False, tone=0)
 
@@ -22,6 +26,15 @@ def draw_pose(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.fl
     turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
     pose: NDArray[np.float64] = turn * scales
     return pose
+
+
+def draw_warp(strength: Augmentation, side_px: int, rng: np.random.Generator) -> Tensor | None:
+    """A smooth displacement (side, side, 2) in the crop's pixels, or None."""
+    if not strength.warp_px or rng.random() > 0.6:
+        return None
+    knots = torch.from_numpy(rng.standard_normal((1, 2, 5, 5), np.float32))
+    field = F.interpolate(knots, (side_px, side_px), mode="bicubic", align_corners=True)[0]
+    return field.clamp_(-WARP_REACH, WARP_REACH).mul_(strength.warp_px).permute(1, 2, 0)
 
 
 @dataclass(frozen=True)
@@ -46,5 +59,5 @@ class Tone:
         low, high = channels.aminmax(dim=1, keepdim=True)
         span = high - low + 1e-6
         curved = ((channels - low) / span).pow_(self.gamma).mul_(span).add_(low)
-        toned = curved.mul_(self.contrast).add_(self.shifts[:, None]).view_as(planes)
-        return toned.add_(torch.randn_like(toned), alpha=self.noise) if self.noise else toned
+        toned = curved.mul_(self.contrast).add_(self.shifts[:, None].to(planes)).view_as(planes)
+        return toned.add_(torch.randn(toned.shape).to(toned), alpha=self.noise) if self.noise else toned

@@ -22,11 +22,24 @@ _PLACES = 200
 
 
 @dataclass(frozen=True)
+class Brightness:
+    """A structure's normalised values, by channel. `spread` is a robust standard deviation."""
+
+    median: NDArray[np.float32]
+    spread: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, values: NDArray[np.float16]) -> "Brightness":
+        low, median, high = np.percentile(values.astype(np.float32), [16, 50, 84], 0).astype(np.float32)
+        return cls(median, (high - low) / 2)
+
+
+@dataclass(frozen=True)
 class Entry:
     """One cached case, whose slices of `size_px` start at `offset`.
 
-    `table` and `drawn` are as in `Coded` and `Labels`. `places` has, for each structure that the case
-    holds, some of its voxels as rows of (slice, y, x).
+    `table` and `drawn` are as in `Coded`. `places` has, for each structure that the case
+    holds, some of its voxels as rows of (slice, y, x), and `brightness` is taken there.
     """
 
     offset: int
@@ -36,6 +49,7 @@ class Entry:
     table: NDArray[np.bool_]
     drawn: tuple[bool, ...]
     places: dict[int, NDArray[np.uint16]]
+    brightness: dict[int, Brightness]
 
 
 class SliceCache:
@@ -56,7 +70,7 @@ class SliceCache:
     def is_full(self) -> bool:
         return self._file.seek(0, 2) > self._room
 
-    def add(self, scan: Scan, coded: Coded, drawn: tuple[bool, ...]) -> Entry:
+    def add(self, scan: Scan, coded: Coded) -> Entry:
         slicing = Slicing.of(scan, self.view)
         sides = zip(slicing.native_px, slicing.extent_px, strict=True)
         height, width = (max(1, min(native, round(extent * _HEADROOM))) for native, extent in sides)
@@ -72,7 +86,9 @@ class SliceCache:
             raise GraftsegError(
                 f"{tempfile.gettempdir()}: no room for the prepared scans. Free some, or set TMPDIR to another disk."
             ) from error
-        return Entry(offset, slicing, (height, width), codes.dtype, coded.table, drawn, self._places(codes, coded))
+        places = self._places(codes, coded)
+        brightness = {index: Brightness.of(pixels[at[:, 0], :, at[:, 1], at[:, 2]]) for index, at in places.items()}
+        return Entry(offset, slicing, (height, width), codes.dtype, coded.table, coded.drawn, places, brightness)
 
     def _places(self, codes: NDArray[Any], coded: Coded) -> dict[int, NDArray[np.uint16]]:
         places = {}
@@ -84,7 +100,7 @@ class SliceCache:
         return places
 
     def read(self, entry: Entry, index: int, rows: slice, columns: slice) -> tuple[Tensor, NDArray[Any]]:
-        """A window of one slice: float32 (planes, h, w) with its neighbours, and its label codes (h, w)."""
+        """A window of one slice: float16 (planes, h, w) with its neighbours, and codes (drawn slices, h, w)."""
         (height, width), channels = entry.size_px, self.view.channels
         count = (rows.stop - rows.start) * width
 
@@ -96,4 +112,5 @@ class SliceCache:
         shown = entry.slicing.neighbours(index, self.view)
         planes = [window(entry.offset, z * channels + c, half) for c in range(channels) for z in shown]
         codes_start = entry.offset + entry.slicing.count * channels * height * width * half.itemsize
-        return torch.from_numpy(np.stack(planes)).float(), window(codes_start, index, entry.code_type)
+        codes = [window(codes_start, z, entry.code_type) for z in (shown if self.view.slab else [index])]
+        return torch.from_numpy(np.stack(planes)), np.stack(codes)

@@ -9,26 +9,24 @@ from torch import Tensor
 
 from graftseg.datasets import Labels, Structure
 from graftseg.inference.slicing import acquired_axis, is_hounsfield, normalised, sample
-from graftseg.scans import Geometry, Scan
+from graftseg.scans import Scan
 from graftseg.store.plan import View
-from graftseg.training.anatomy import Coded, Shape, measure
+from graftseg.training.anatomy import Coded, Measured, measure
 
 _KEPT_VALUES = 4096
 _THUMBNAIL_PX = 16
 
 
 @dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(Measured):
     """One case. `values` and `labelled_values` are (channels, samples): from everywhere, and from structures."""
 
-    geometry: Geometry
     is_picture: bool
     axis: int
     hounsfield: tuple[bool, ...]
     values: NDArray[np.float32]
     labelled_values: NDArray[np.float32]
     thumbnail: Tensor
-    shapes: Sequence[Shape | None]
 
     @classmethod
     def of(cls, scan: Scan, labels: Labels, structures: Sequence[Structure]) -> "Fingerprint":
@@ -37,11 +35,12 @@ class Fingerprint:
         plain = View(windows=(None,) * len(scan.pixels))
         return cls(
             scan.geometry,
+            measure(Coded.of(labels, structures), scan.geometry.spacing_mm),
+            labels.drawn,
             scan.is_picture,
             axis,
             tuple(not scan.is_picture and is_hounsfield(channel) for channel in scan.pixels),
             np.stack([sample(channel, _KEPT_VALUES) for channel in scan.pixels]),
             np.stack([sample(channel[labelled], _KEPT_VALUES) for channel in scan.pixels]),
             normalised(scan, plain, axis, (_THUMBNAIL_PX, _THUMBNAIL_PX), middle).mean((0, 1)),
-            measure(Coded.of(labels, structures), scan.geometry.spacing_mm),
         )

@@ -1,8 +1,9 @@
 """Training one expert's network on cached cases."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,37 +13,39 @@ from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import within
 from graftseg.networks import lowrank
-from graftseg.networks.segmenter import Segmenter
-from graftseg.networks.vit import Pretrained
+from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.progress import Update
 from graftseg.recipes import Recipe
 from graftseg.store.plan import Plan
 from graftseg.store.records import CurvePoint, Expert
 from graftseg.training import augmentation
 from graftseg.training.loop import train
+from graftseg.training.objectives.retaining import Retaining
 from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.planting import Lesion
 from graftseg.training.preparation import Prepared
 from graftseg.training.sampling import Sampler
 from graftseg.training.validation import Validation
 
+MakeObjective = Callable[..., Supervised]
+"""Takes `Supervised`'s arguments."""
+
 _VALIDATION_CROPS = 24
+_VALIDATION_SLABS = 6
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that decides an expert's network, and the expert whose weights it starts from, if any."""
+    """All that decides an expert's training. `names` are its heads', and `start` has its first weights, if any."""
 
     recipe: Recipe
     plan: Plan
-    pretrained: Pretrained
-    stacks_on: tuple[str, ...]
+    design: Design
     names: Sequence[str]
     parents: Mapping[str, str]
+    lesions: Sequence[Lesion]
     start: Expert | None
-
-    def build(self, library: Library) -> Segmenter:
-        stack = library.stack(self.stacks_on)
-        return Segmenter(self.pretrained, stack, self.recipe.decoder, self.plan.view.planes, len(self.names))
+    objective: MakeObjective
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,13 @@ class Fitted:
     seconds_per_px: float
 
 
+def objective_for(recipe: Recipe, stacks_on: Sequence[str], library: Library) -> MakeObjective:
+    if not (recipe.gate and recipe.gate.retention and stacks_on):
+        return Supervised
+    earlier = [library.network(library.model.expert(name)) for name in stacks_on]
+    return partial(Retaining, earlier=earlier, retention=recipe.gate.retention)
+
+
 def fit(
     blueprint: Blueprint, prepared: Prepared, validation: Validation, library: Library, seed: int, update: Update
 ) -> Fitted:
@@ -60,18 +70,21 @@ def fit(
     plan, recipe, names, compute = blueprint.plan, blueprint.recipe, blueprint.names, library.compute
     rng = np.random.default_rng([seed, 1])
     covers = np.array([within(name, names, blueprint.parents) for name in names]).T
-    sampler = Sampler(prepared.cache, prepared.training, covers, plan, rng)
+    # A flat crop is resampled in less time than a GPU takes to be told how. A slab is not.
+    device = compute.device if plan.view.slab else torch.device("cpu")
+    sampler = Sampler(prepared.cache, prepared.training, covers, plan, rng, blueprint.lesions, device)
     plain = plan.model_copy(update={"augmentation": augmentation.NONE})
-    held_out = Sampler(prepared.cache, list(prepared.held_out.values()), covers, plain, rng)
-    crops = [held_out.batch() for _ in range(math.ceil(_VALIDATION_CROPS / plan.batch)) if prepared.held_out]
+    held_out = Sampler(prepared.cache, list(prepared.held_out.values()), covers, plain, rng, (), device)
+    count = math.ceil((_VALIDATION_SLABS if plan.view.slab else _VALIDATION_CROPS) / plan.batch)
+    crops = [held_out.batch() for _ in range(count) if prepared.held_out]
 
     torch.default_generator.manual_seed(seed)
-    network = blueprint.build(library)
+    network = Segmenter(blueprint.design)
     lowrank.attach(network, recipe.updates.rank)
     if start := blueprint.start:
-        network.continue_from(library.tensors(start.weights), [s.name for s in start.structures], names)
-    network.place(compute.device, compute.dtype)
-    objective = Supervised(network, sampler.batch, crops, recipe.objective, compute)
+        network.continue_from(library.tensors(start.weights), [head.name for head in start.heads], names)
+    network.place(compute)
+    objective = blueprint.objective(network, sampler.batch, crops, recipe.objective, compute)
     curve = train(
         network,
         objective,

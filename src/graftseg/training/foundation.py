@@ -1,11 +1,15 @@
 """The frozen networks under a new expert: taken from the model where it has them, and fetched where not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import save
+from torch import Tensor
 
+from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
+from graftseg.networks import text
 from graftseg.networks.checkpoints import fetch
 from graftseg.networks.vit import Pretrained
 from graftseg.recipes import Recipe, Source
@@ -30,13 +34,24 @@ def foundations(
     if replaces:
         backbone, encoder = replaces.backbone, replaces.acceptance.encoder
         return Foundation(backbone, library.pretrained(backbone)), Foundation(encoder, library.pretrained(encoder))
-    if recipe.router.encoder:
-        return _obtain(recipe.backbone, library, writer), _obtain(recipe.router.encoder, library, writer)
     blocks, router_blocks = recipe.backbone.blocks, recipe.router.backbone_blocks
-    both = _obtain(
-        recipe.backbone.model_copy(update={"blocks": blocks and max(blocks, router_blocks)}), library, writer
-    )
-    return both.first(blocks), both.first(router_blocks)
+    depth = blocks if recipe.router.encoder else blocks and max(blocks, router_blocks)
+    whole = _obtain(recipe.backbone.model_copy(update={"blocks": depth}), library, writer)
+    router = _obtain(recipe.router.encoder, library, writer) if recipe.router.encoder else whole.first(router_blocks)
+    is_swin = bool(whole.record.architecture.stages)
+    if is_swin != recipe.draws_slabs or (is_swin and blocks) or router.record.architecture.stages:
+        raise GraftsegError(
+            f"Recipe '{recipe.name}': the decoder 'unetr' goes with a Swin backbone, whole, and with a ViT as "
+            '[router.encoder]. Start from base = "swin-moe" for that, and from "default" for any other backbone.'
+        )
+    return whole.first(blocks), router
+
+
+def gate_text(recipe: Recipe, names: Sequence[str], replaces: Expert | None, library: Library) -> Tensor | None:
+    """The text vector of an expert with a gate. A replacement keeps the one that its weights were trained with."""
+    if replaces:
+        return library.tensors(replaces.weights).get("gate.text")
+    return text.embed(text.describe(names), recipe.gate.encoder) if recipe.gate else None
 
 
 def _obtain(source: Source, library: Library, writer: Writer) -> Foundation:
@@ -52,9 +67,7 @@ def _obtain(source: Source, library: Library, writer: Writer) -> Foundation:
 
 def without_paths(recipe: Recipe) -> Recipe:
     """The recipe as it is stored: a model tells nothing of the folders on the machine that made it."""
-    encoder = recipe.router.encoder and _anonymous(recipe.router.encoder)
-    router = recipe.router.model_copy(update={"encoder": encoder})
-    return recipe.model_copy(update={"backbone": _anonymous(recipe.backbone), "router": router})
+    return recipe.with_sources(_anonymous)
 
 
 def _anonymous(source: Source) -> Source:

@@ -1,22 +1,24 @@
 """The nesting that a new expert adds to its family."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graftseg.datasets import Case, Labels
 from graftseg.inference.cleanup import boxes
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
-from graftseg.inference.segmenting import segment
 from graftseg.inference.slicing import misfit
 from graftseg.metrics import dice
 from graftseg.scans import Scan
 from graftseg.store.records import family_parents
-from graftseg.training.anatomy import OUTER_SIZE, Coded, Shape, enclosing
+from graftseg.training.anatomy import OUTER_SIZE, Coded, Measured, enclosing
 from graftseg.training.placement import Placement
+from graftseg.training.reading import Reader
 
 _CASES_PER_STRUCTURE = 3
 _INSIDE = 0.6
@@ -28,45 +30,61 @@ class Kinship:
 
     def __init__(self, placement: Placement, library: Library) -> None:
         self.placement, self.library = placement, library
-        self._compared = {name: 0 for name in placement.names if name not in placement.known}
+        self._compared: dict[str, set[Case]] = {name: set() for name in placement.names if name not in placement.known}
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._alike: dict[tuple[str, str], list[float]] = defaultdict(list)
 
-    def add(self, scan: Scan, coded: Coded) -> None:
-        new = {
-            name: column
-            for name, column in zip(self.placement.names, coded.table.T, strict=True)
-            if column.any() and self._compared.get(name, _CASES_PER_STRUCTURE) < _CASES_PER_STRUCTURE
-        }
+    def look(self, reader: Reader, measured: Mapping[Case, Measured]) -> None:
+        """Compare typical cases of each new structure, before the rest are read."""
+
+        def visit(case: Case, scan: Scan, labels: Labels) -> None:
+            self.add(case, scan, Coded.of(labels, reader.dataset.structures))
+
+        for index, name in enumerate(self.placement.names if self.placement.relatives else ()):
+            sizes = {case: shape.voxels for case, each in measured.items() if (shape := each.shapes[index])}
+            # A speck may be missed by chance, and an organ's outline is lost around a giant.
+            ranked = sorted(sizes, key=lambda case: abs(math.log(sizes[case] / median(sizes.values()))))
+            if cases := [case for case in ranked[:_CASES_PER_STRUCTURE] if self._wants(name, case)]:
+                reader.read(cases, visit, lambda: False)
+
+    def _wants(self, name: str, case: Case) -> bool:
+        seen = self._compared.get(name)
+        return seen is not None and case not in seen and len(seen) < _CASES_PER_STRUCTURE
+
+    def add(self, case: Case, scan: Scan, coded: Coded) -> None:
+        columns = zip(self.placement.names, coded.table.T, strict=True)
+        new = {name: column for name, column in columns if column.any() and self._wants(name, case)}
+        masks = {name: column[coded.codes] for name, column in new.items() if self.placement.relatives}
         for expert in self.placement.relatives if new else ():
             old = [(i, s.name) for i, s in enumerate(expert.structures, 1) if s.name not in self.placement.names]
             if not old or misfit(scan, expert.plan.view):
                 continue
-            network, compute = self.library.network(expert), self.library.compute
-            predicted = segment(scan, network, expert.plan.view, expert.structures, expert.parents, compute)
+            predicted = self.library.draw(scan, expert).indices
             for index, old_name in old:
-                self._compare(old_name, predicted == index, {name: c[coded.codes] for name, c in new.items()})
+                self._compare(old_name, predicted == index, masks)
         for name in new:
-            self._compared[name] += 1
+            self._compared[name].add(case)
 
     def _compare(self, old_name: str, old: NDArray[np.bool_], new: Mapping[str, NDArray[np.bool_]]) -> None:
         for name, mask in new.items() if old.any() else ():
-            self._inside[name, old_name].append(share_inside(mask, old))
-            self._inside[old_name, name].append(share_inside(old, mask))
-            self._alike[name, old_name].append(dice(mask, old))
+            (box,) = boxes((mask | old).view(np.uint8), [np.array([1])])
+            self._inside[name, old_name].append(share_inside(mask[box], old[box]))
+            self._inside[old_name, name].append(share_inside(old[box], mask[box]))
+            self._alike[name, old_name].append(dice(mask[box], old[box]))
 
-    def notes(self) -> list[str]:
-        return [
+    def notes(self, parents: Mapping[str, str]) -> list[str]:
+        return [f"'{inner}' lies in '{outer}'." for inner, outer in parents.items()] + [
             f"'{new}' covers much the same voxels as '{old}', which will keep them. If they are one structure, "
             f"name it '{old}' with --label, and add --replaces."
             for (new, old), scores in self._alike.items()
             if fmean(scores) >= _ALIKE_DICE
         ]
 
-    def parents(self, shapes: Sequence[Sequence[Shape | None]]) -> dict[str, str]:
+    def parents(self, cases: Sequence[Measured]) -> dict[str, str]:
         """The nesting of the new expert's structures. What the family has settled is kept, never changed."""
         names, known = self.placement.names, self.placement.known
-        found = [(name, names[place]) for i, name in enumerate(names) if (place := enclosing(shapes, i)) is not None]
+        places = [enclosing([case.shapes[: len(names)] for case in cases], index) for index in range(len(names))]
+        found = [(name, names[place]) for name, place in zip(names, places, strict=True) if place is not None]
         shares = {pair: fmean(values) for pair, values in self._inside.items()}
         found += sorted((pair for pair in shares if shares[pair] >= _INSIDE), key=lambda pair: -shares[pair])
         parents = family_parents(self.placement.relatives)

@@ -1,6 +1,6 @@
 """`learn`, from top to bottom: look at the data, plan, prepare, train, validate, store."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -8,22 +8,26 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import save
 
+from graftseg import datasets
 from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
+from graftseg.networks.segmenter import Segmenter
 from graftseg.networks.vit import VisionTransformer
 from graftseg.progress import Progress
 from graftseg.recipes import Recipe, load_recipe
 from graftseg.store.records import Expert, Structure, Training
 from graftseg.store.writing import Writer
-from graftseg.training.anatomy import is_single_piece
+from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, overlapping
 from graftseg.training.budget import Budget
 from graftseg.training.cache import SliceCache
 from graftseg.training.calibration import Calibration
-from graftseg.training.fitting import Blueprint, fit
-from graftseg.training.foundation import foundations, without_paths
+from graftseg.training.fitting import Blueprint, MakeObjective, fit, objective_for
+from graftseg.training.foundation import foundations, gate_text, without_paths
+from graftseg.training.guiding import Guides
 from graftseg.training.kinship import Kinship
-from graftseg.training.placement import check_name, place, stack_for
-from graftseg.training.planning import make_plan, with_length
+from graftseg.training.placement import Placement, check_name, place, stack_for
+from graftseg.training.planning import make_plan, with_anatomy, with_length
+from graftseg.training.planting import find_lesions
 from graftseg.training.preparation import first_look, prepare
 from graftseg.training.reading import Reader
 from graftseg.training.validation import Validation
@@ -31,7 +35,7 @@ from graftseg.training.validation import Validation
 
 @dataclass(frozen=True)
 class Lesson:
-    """What the user asked for. `labels` names structures by their value in the masks."""
+    """What was asked for. `labels` names structures by their value in the masks; `objective` overrides the recipe's."""
 
     data: Path
     name: str
@@ -41,6 +45,7 @@ class Lesson:
     replaces: str | None
     labels: Mapping[int, str]
     seed: int
+    objective: MakeObjective | None = None
 
 
 def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) -> Expert:
@@ -54,44 +59,42 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
 
     prints, verdicts = first_look(reader, library, extends or replaces, lesson.budget)
     placement = place(model, name, dataset.structures, verdicts, extends, replaces)
-    view = replaces.plan.view if replaces else None
-    cases, batch = len(reader.training_cases), recipe.schedule.batch
-    plan = make_plan(prints, placement.names, dataset.channel_names, cases, budget, compute, batch, view)
-    progress.say("\n".join((*placement.notes, f"Plan: {plan.describe()}; {compute}.")))
-
     backbone, encoder = foundations(recipe, replaces, library, writer)
-    stacks_on = replaces.stacks_on if replaces else stack_for(model, recipe, backbone.record, placement.family)
+    stored = without_paths(recipe)
+    stacks_on = replaces.stacks_on if replaces else stack_for(model, stored, backbone.record, placement.family)
+    # Under a gate, an expert goes on from the one before, with which it has to share its view.
+    start = replaces or (model.expert(stacks_on[-1]) if recipe.gate and stacks_on else None)
+    cases, looked = len(reader.training_cases), list(prints.values())
+    plan = make_plan(
+        looked, placement.names, dataset.channel_names, cases, budget, compute, recipe, start.plan if start else None
+    )
+    progress.say("\n".join((*placement.notes, f"Plan: {plan.describe()}; {compute}.")))
+    vector = gate_text(recipe, placement.names, replaces, library)
+
     calibration = Calibration(VisionTransformer(encoder.pretrained).to(compute.device), recipe.router)
     kinship = Kinship(placement, library)
+    kinship.look(reader, prints)
+    guides = Guides(placement, kinship.parents(looked), verdicts, library, lesson.budget)
+    names = [*placement.names, *(guide.name for guide in guides.structures)]
     with SliceCache(plan.view, np.random.default_rng(lesson.seed)) as cache:
-        prepared = prepare(reader, cache, calibration, kinship, lesson.budget, progress)
+        prepared = prepare(reader, cache, calibration, kinship, guides, lesson.budget, progress)
         if budget != lesson.budget:  # a length that the plan picked is all for training
             budget = replace(budget, minutes=(plan.minutes or 0) + budget.elapsed_s / 60)
-        parents = kinship.parents(prepared.shapes)
-        for note in kinship.notes():
+        parents = kinship.parents(prepared.measured)
+        for note in kinship.notes(parents):
             progress.say(note)
-        blueprint = Blueprint(recipe, plan, backbone.pretrained, stacks_on, placement.names, parents, replaces)
+        lesions = find_lesions(prepared.training, prepared.measured, names, parents)
+        plan = with_anatomy(plan, looked, prepared.measured, names, lesions, recipe)
+        design = library.design(backbone.pretrained, stacks_on, recipe, plan, len(names), vector)
+        objective = lesson.objective or objective_for(recipe, stacks_on, library)
+        blueprint = Blueprint(recipe, plan, design, names, parents, lesions, start, objective)
         validation = Validation(dataset, prepared.held_out, plan.view, budget)
         with progress.task(f"Learning {name}") as update:
             fitted = fit(blueprint, prepared, validation, library, lesson.seed, update)
 
-    by_structure = zip(*prepared.shapes, strict=True)
-    structures = tuple(
-        Structure(
-            name=called,
-            value=value,
-            data_value=own.value,
-            data_colour=own.colour if len(placement.names) > 1 else None,
-            single_piece=is_single_piece(shapes),
-        )
-        for called, value, own, shapes in zip(
-            placement.names, placement.values, dataset.structures, by_structure, strict=True
-        )
-    )
-    network = blueprint.build(library)
-    network.freeze(fitted.weights)
-    network.place(compute.device, compute.dtype)
-    scored, dice = validation.run(network, structures, parents, compute, fitted.seconds_per_px)
+    structures = _structures(dataset.structures, placement, prepared.measured, parents)
+    network = Segmenter(design).frozen(fitted.weights, compute)
+    scored, dice = validation.run(network, (*structures, *guides.structures), parents, compute, fitted.seconds_per_px)
     supports = writer.stage("experts", f"{name}-supports", ".safetensors", save({"supports": calibration.supports}))
     expert = Expert(
         name=name,
@@ -99,8 +102,9 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         stacks_on=stacks_on,
         replaces=replaces.name if replaces else None,
         structures=structures,
+        guides=guides.structures,
         parents=parents,
-        recipe=without_paths(recipe),
+        recipe=stored,
         plan=plan,
         backbone=backbone.record,
         weights=writer.stage("experts", name, ".safetensors", save(fitted.weights)),
@@ -123,6 +127,24 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     return expert
 
 
+def _structures(
+    found: Sequence[datasets.Structure], placement: Placement, measured: Sequence[Measured], parents: Mapping[str, str]
+) -> tuple[Structure, ...]:
+    overlaps = overlapping(measured, placement.names, parents)
+    return tuple(
+        Structure(
+            name=name,
+            value=value,
+            data_value=own.value,
+            data_colour=own.colour if len(found) > 1 else None,
+            # In a map, whatever overlaps a structure may cut it in two.
+            single_piece=is_single_piece(drawn_shapes(measured, index)) and name not in overlaps,
+            overlaps=name in overlaps,
+        )
+        for index, (name, value, own) in enumerate(zip(placement.names, placement.values, found, strict=True))
+    )
+
+
 def _recipe(lesson: Lesson, replaces: Expert | None) -> Recipe:
     if replaces is None:
         return load_recipe(lesson.recipe or "default")
@@ -131,7 +153,7 @@ def _recipe(lesson: Lesson, replaces: Expert | None) -> Recipe:
     if lesson.recipe is None:
         return replaces.recipe
     recipe = without_paths(load_recipe(lesson.recipe))
-    for part in ("backbone", "updates", "decoder", "router"):
+    for part in ("backbone", "updates", "decoder", "router", "gate"):
         if getattr(recipe, part) != getattr(replaces.recipe, part):
             raise GraftsegError(
                 f"--replaces starts from the weights of '{replaces.name}', so the recipe cannot change [{part}]."

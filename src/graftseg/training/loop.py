@@ -32,7 +32,7 @@ def train(
     weights are the result: the rate ends at zero, and a few held-out cases could not pick better ones.
     """
     optimizer = Optimizer(network, schedule)
-    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
+    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d)]
     began_s = budget.elapsed_s
     curve: list[CurvePoint] = []
     losses: list[float] = []

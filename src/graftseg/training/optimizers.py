@@ -67,7 +67,7 @@ class Optimizer:
         self.groups: dict[tuple[float, bool, torch.Size], list[Tensor]] = defaultdict(list)
         for name, weight in network.named_parameters():
             if weight.requires_grad:
-                rate = schedule.update_rate if name.startswith("backbone.") else schedule.learning_rate
+                rate = schedule.update_rate if name.startswith(("backbone.", "gate.")) else schedule.learning_rate
                 self.groups[rate, weight.ndim > 1 and name != "colours", weight.shape].append(weight)
         self.rules: list[AdamW | Muon] = [
             AdamW(0.999) if schedule.optimizer == "adamw" else Muon() if is_matrix else AdamW(0.99)

@@ -80,9 +80,17 @@ def place(
 
 
 def stack_for(model: Snapshot, recipe: Recipe, backbone: Backbone, family: str) -> tuple[str, ...]:
-    """The experts whose updates lie frozen under a new one: the latest that fits, and all under that."""
-    scope = {"all": model.experts, "family": model.family(family), "none": ()}[recipe.updates.stack]
-    fitting = [expert for expert in scope if expert.backbone.weights == backbone.weights]
+    """The experts whose updates lie frozen under a new one: the latest that fits, and all under that.
+
+    Under a gate they are its rivals instead, so they have to be of its family, and built as it is.
+    """
+
+    def build(of: Recipe) -> object:
+        return of.gate and (of.gate.encoder, of.backbone.blocks, of.updates.rank, of.decoder)
+
+    everyone = model.family(family) if recipe.gate else model.experts
+    scope = {"all": everyone, "family": model.family(family), "none": ()}[recipe.updates.stack]
+    fitting = [e for e in scope if e.backbone.weights == backbone.weights and build(e.recipe) == build(recipe)]
     return (*fitting[-1].stacks_on, fitting[-1].name) if fitting else ()
 
 

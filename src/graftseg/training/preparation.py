@@ -10,11 +10,12 @@ from graftseg.inference.slicing import misfit
 from graftseg.progress import Progress
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
-from graftseg.training.anatomy import Coded, Shape, measure
+from graftseg.training.anatomy import Coded, Measured, measure
 from graftseg.training.budget import Budget
 from graftseg.training.cache import Entry, SliceCache
 from graftseg.training.calibration import Calibration
 from graftseg.training.fingerprint import Fingerprint
+from graftseg.training.guiding import Guides
 from graftseg.training.kinship import Kinship
 from graftseg.training.reading import Reader
 
@@ -32,14 +33,14 @@ class Prepared:
     cache: SliceCache
     training: list[Entry] = field(default_factory=list)
     held_out: dict[Case, Entry] = field(default_factory=dict)
-    shapes: list[list[Shape | None]] = field(default_factory=list)
+    measured: list[Measured] = field(default_factory=list)
 
 
 def first_look(
     reader: Reader, library: Library, relative: Expert | None, budget: Budget
-) -> tuple[list[Fingerprint], list[list[Match]]]:
+) -> tuple[dict[Case, Fingerprint], list[list[Match]]]:
     """A few training cases' fingerprints, and the model's verdicts on them. `relative` must be able to read them."""
-    prints: list[Fingerprint] = []
+    prints: dict[Case, Fingerprint] = {}
     verdicts: list[list[Match]] = []
     until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
 
@@ -48,12 +49,12 @@ def first_look(
             raise GraftsegError(f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}.")
         each = Fingerprint.of(scan, labels, reader.dataset.structures)
         if len(prints) < _FIRST_LOOK_CASES or any(each.shapes):
-            prints.append(each)
+            prints[case] = each
             verdicts.append(match_all(scan, library))
 
     def enough() -> bool:
-        is_late = budget.elapsed_s > until_s
-        return len(prints) >= (_LEAST_CASES if is_late else _FIRST_LOOK_CASES) and any(any(p.shapes) for p in prints)
+        least = _LEAST_CASES if budget.elapsed_s > until_s else _FIRST_LOOK_CASES
+        return len(prints) >= least and any(any(each.shapes) for each in prints.values())
 
     reader.read(reader.training_cases, visit, enough)
     return prints, verdicts
@@ -64,6 +65,7 @@ def prepare(
     cache: SliceCache,
     calibration: Calibration,
     kinship: Kinship,
+    guides: Guides,
     budget: Budget,
     progress: Progress,
 ) -> Prepared:
@@ -78,20 +80,23 @@ def prepare(
         if reason := misfit(scan, cache.view):
             raise DataError(f"does not fit the plan made from the other cases: {reason}.")
         coded = Coded.of(labels, reader.dataset.structures)
-        entry = cache.add(scan, coded, labels.drawn)
+        guided = guides.add(scan, coded, is_wanted=case not in reader.held_out)
+        entry = cache.add(scan, guided)
         calibration.add(scan, case.patient)
         if case in reader.held_out:
             prepared.held_out[case] = entry
         else:
             prepared.training.append(entry)
-            kinship.add(scan, coded)
-            if entry.places and len(prepared.shapes) < _MEASURED_CASES:
-                prepared.shapes.append(measure(coded, scan.geometry.spacing_mm))
+            kinship.add(case, scan, coded)
+            if entry.places and len(prepared.measured) < _MEASURED_CASES:
+                prepared.measured.append(
+                    Measured(scan.geometry, measure(guided, scan.geometry.spacing_mm), guided.drawn)
+                )
         update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
 
     def enough() -> bool:
         is_late = budget.elapsed_s > until_s
-        return (is_late or cache.is_full) and count() >= _LEAST_CASES and bool(prepared.shapes)
+        return (is_late or cache.is_full) and count() >= _LEAST_CASES and bool(prepared.measured)
 
     with progress.task("Reading") as update:
         reader.read(reader.cases, visit, enough)

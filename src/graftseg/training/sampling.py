@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch.nn import functional as F
 from graftseg.networks.segmenter import STRIDE
 from graftseg.networks.vit import even_places
 from graftseg.store.plan import Plan
-from graftseg.training.augmentation import Tone, draw_pose
+from graftseg.training import planting
+from graftseg.training.augmentation import WARP_REACH, Tone, draw_pose, draw_warp
 from graftseg.training.cache import Entry, SliceCache
 
 _JITTER = 0.25  # of the crop's side
@@ -23,7 +25,7 @@ _KEPT_INSIDE = 0.4  # of the crop's side, between its centre and the slice's edg
 class Batch:
     """`images` (batch, planes, H, W) and `places` are the network's input.
 
-    `targets` (batch, structures, H, W) run from 0 to 1, and `known`, of the same shape, weighs them.
+    `targets`, shaped as its output, run from 0 to 1, and `known`, of the same shape, weighs them.
     """
 
     images: Tensor
@@ -45,8 +47,11 @@ class Sampler:
         covers: NDArray[np.bool_],
         plan: Plan,
         rng: np.random.Generator,
+        lesions: Sequence[planting.Lesion],
+        device: torch.device,
     ) -> None:
         self.cache, self.entries, self.covers, self.plan, self.rng = cache, entries, covers, plan, rng
+        self.lesions, self.device = lesions, device
         holders = ([entry for entry in entries if s in entry.places] for s in range(len(covers)))
         self._holders = [(structure, found) for structure, found in enumerate(holders) if found]
         self._offsets = even_places(plan.crop_px, plan.crop_px) * plan.crop_px / 2
@@ -62,37 +67,54 @@ class Sampler:
             structure, holders = self._holders[rng.integers(len(self._holders))]
             entry = holders[rng.integers(len(holders))]
             index, y, x = rng.choice(entry.places[structure])
+            if self.plan.view.slab:
+                depth = np.ptp(self.plan.view.context_mm) / entry.slicing.gap_mm
+                margin = min(_KEPT_INSIDE * depth, (entry.slicing.count - 1) / 2)
+                moved = index + rng.uniform(-_JITTER, _JITTER) * depth
+                index = round(np.clip(moved, margin, entry.slicing.count - 1 - margin))
             return entry, int(index), np.array([x, y], float)
         entry = self.entries[int(rng.integers(len(self.entries)))]
         return entry, int(rng.integers(entry.slicing.count)), rng.random(2) * entry.size_px[::-1]
 
     def _crop(self, entry: Entry, index: int, point: NDArray[np.float64]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        size = np.array(entry.size_px[::-1])
+        plan, size = self.plan, np.array(entry.size_px[::-1])
         scale = size / entry.slicing.extent_px[::-1]
-        pose = scale[:, None] * draw_pose(self.plan.augmentation, self.rng)
-        span = np.linalg.norm(pose, axis=1) * self.plan.crop_px
+        pose = scale[:, None] * draw_pose(plan.augmentation, self.rng)
+        span = np.linalg.norm(pose, axis=1) * plan.crop_px
         margin = np.minimum(_KEPT_INSIDE * span, size / 2)
         centre = np.clip(point + self.rng.uniform(-_JITTER, _JITTER, 2) * span, margin, size - margin)
-        reach = np.abs(pose).sum(1) * self.plan.crop_px / 2 + 1
+        reach = np.abs(pose).sum(1) * (plan.crop_px / 2 + WARP_REACH * plan.augmentation.warp_px) + 1
         start, stop = (
             np.maximum(centre - reach, 0).astype(int),
             np.minimum(centre + reach + 1, size).astype(int),
         )
-        planes, codes = self.cache.read(entry, index, slice(start[1], stop[1]), slice(start[0], stop[0]))
+        warp = draw_warp(plan.augmentation, plan.crop_px, self.rng)
+        offsets = self._offsets if warp is None else self._offsets + warp
+        points = offsets @ torch.tensor(pose.T).float() + torch.tensor(centre).float()
+        grid = (points - torch.tensor(start)) * torch.tensor(2 / (stop - start)).float() - 1
+        window = self.cache.read(entry, index, slice(start[1], stop[1]), slice(start[0], stop[0]))
+        planes, labels = self._resampled(entry, *window, grid.to(self.device))
+        if self.lesions and self.rng.random() < planting.SHARE:
+            self.lesions[int(self.rng.integers(len(self.lesions)))].plant(planes, labels, plan.view, self.rng)
+        known = (1 - labels[-1:]) * torch.tensor(entry.drawn, device=self.device)[:, None, None, None]
+        tokens = plan.crop_px // STRIDE
+        places = points.view(tokens, STRIDE, tokens, STRIDE, 2).mean((1, 3)) * torch.tensor(2 / size).float() - 1
+        drawn = slice(None) if plan.view.slab else 0
+        return planes, places, labels[:-1, drawn], known[:, drawn]
 
-        # One resampling serves pixels and labels. Labels come out soft at their edges, which keeps a
-        # boundary's place to a fraction of a pixel.
-        planes = Tone.draw(self.plan.augmentation, self.plan.view.channels, self.rng).apply(planes)
+    def _resampled(self, entry: Entry, planes: Tensor, codes: NDArray[Any], grid: Tensor) -> tuple[Tensor, Tensor]:
+        """The planes, and labels (structures + 1, drawn slices, H, W), of which the last marks the unknown.
+
+        One resampling serves both. Labels come out soft at their edges, which keeps a boundary's place to a
+        fraction of a pixel.
+        """
+        tone = Tone.draw(self.plan.augmentation, self.plan.view.channels, self.rng)
+        planes = tone.apply(planes.to(self.device).float())
         table = entry.table @ self.covers
         table = np.column_stack([table, np.arange(len(table)) == len(table) - 1])
         (found,) = np.nonzero(table[np.bincount(codes.ravel(), minlength=len(table)) > 0].any(0))
-        masks = torch.from_numpy(table.T[found].take(codes, 1))
-        points = self._offsets @ torch.tensor(pose.T).float() + torch.tensor(centre).float()
-        grid = (points - torch.tensor(start)) * torch.tensor(2 / (stop - start)).float() - 1
+        masks = torch.from_numpy(table.T[found].take(codes, 1)).to(self.device).flatten(0, 1)
         sampled = F.grid_sample(torch.cat([planes, masks])[None], grid[None], align_corners=False)[0]
-        labels = torch.zeros(table.shape[1], *sampled.shape[1:])
-        labels[found] = sampled[len(planes) :]
-        known = (1 - labels[-1:]) * torch.tensor(entry.drawn)[:, None, None]
-        tokens = self.plan.crop_px // STRIDE
-        places = points.view(tokens, STRIDE, tokens, STRIDE, 2).mean((1, 3)) * torch.tensor(2 / size).float() - 1
-        return sampled[: len(planes)], places, labels[:-1], known
+        labels = sampled.new_zeros(table.shape[1], len(codes), *sampled.shape[1:])
+        labels[found] = sampled[len(planes) :].unflatten(0, (len(found), len(codes)))
+        return sampled[: len(planes)], labels

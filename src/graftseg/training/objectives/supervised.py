@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,47 +14,45 @@ from graftseg.devices import Compute
 from graftseg.networks.segmenter import Segmenter
 from graftseg.training.sampling import Batch
 
-_PIXELS = (2, 3)
 
-
+@dataclass
 class Supervised:
     """`seconds_per_px` is the speed of the latest validation, from which the final one is budgeted."""
 
-    def __init__(
-        self,
-        network: Segmenter,
-        draw: Callable[[], Batch],
-        held_out: Sequence[Batch],
-        weights: recipes.Objective,
-        compute: Compute,
-    ) -> None:
-        self.network, self.draw, self.weights, self.compute = network, draw, weights, compute
-        self.held_out = [batch.to(compute.device) for batch in held_out]
-        self.seconds_per_px = 0.0
+    network: Segmenter
+    draw: Callable[[], Batch]
+    held_out: Sequence[Batch]
+    weights: recipes.Objective
+    compute: Compute
+    seconds_per_px: float = field(default=0.0, init=False)
 
     def loss(self) -> Tensor:
         batch = self.draw().to(self.compute.device)
-        return segmentation_loss(self._logits(batch), batch.targets, batch.known, self.weights)
+        return self.labelled_loss(self.logits(batch), batch)
+
+    def labelled_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return segmentation_loss(logits, batch.targets, batch.known, self.weights)
 
     @torch.no_grad()
     def validate(self) -> float | None:
         if not self.held_out:
             return None
         started = time.monotonic()
-        counts = [_overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in self.held_out]
+        batches = (batch.to(self.compute.device) for batch in self.held_out)
+        counts = [_overlap((self.logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in batches]
         shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()
-        pixels = sum(batch.images[:, 0].numel() for batch in self.held_out)
+        pixels = sum(batch.targets[:, 0].numel() for batch in self.held_out)
         self.seconds_per_px = (time.monotonic() - started) / pixels
         return float((200 * shared / (predicted + labelled))[labelled > 0].mean()) if labelled.any() else None
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
         with self.compute.autocast():
             logits: Tensor = self.network(batch.images, batch.places)
         return logits
 
 
 def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: recipes.Objective) -> Tensor:
-    """All are (batch, structures, H, W); `known` is 0 where a label is unknown, and may be broadcast.
+    """All are (batch, structures, ...); `known` is 0 where a label is unknown, and may be broadcast.
 
     Dice is per crop and structure, so a small lesion counts as much as a large one. A crop without the
     structure has no overlap to gain: what is predicted there is charged to the crops that have it.
@@ -63,11 +62,20 @@ def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: r
     stray = (predicted * ~present).sum(0) / present.sum(0).clamp(min=1)
     misses = 1 - (2 * shared + 1) / (predicted + stray + labelled + 1)
     dice: Tensor = (misses * present).sum() / present.sum().clamp(min=1)
-    # The mean over structures thins out as they get more; their sum would drown the Dice.
-    scale = 1.5 * math.sqrt(logits.shape[1])
-    cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * scale
-    return weights.dice * dice + weights.cross_entropy * cross_entropy
+    return weights.dice * dice + weights.cross_entropy * _cross_entropy(logits, targets, known)
+
+
+def distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:
+    """Least where the logits are the teacher's."""
+    return _cross_entropy(logits, teacher.sigmoid())
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, known: Tensor | None = None) -> Tensor:
+    structures = logits.shape[1]
+    # The mean over structures thins out as they get more; their whole sum would drown the Dice.
+    scale = max(1.5 * math.sqrt(structures), 0.75 * structures)
+    return F.binary_cross_entropy_with_logits(logits, targets, known) * scale
 
 
 def _overlap(predicted: Tensor, labelled: Tensor) -> Tensor:
-    return torch.stack([(predicted * labelled).sum(_PIXELS), predicted.sum(_PIXELS), labelled.sum(_PIXELS)])
+    return torch.stack([each.flatten(2).sum(2) for each in (predicted * labelled, predicted, labelled)])

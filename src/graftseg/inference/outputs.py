@@ -1,0 +1,77 @@
+"""What `predict` writes for one scan: a label map, or a folder with a binary mask for each structure."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from graftseg.datasets import Input
+from graftseg.errors import GraftsegError
+from graftseg.inference.manifest import MANIFEST, Outcome
+from graftseg.inference.result import Result
+from graftseg.scans import label_suffix, write_labels
+
+FORMATS = ("masks",)
+
+_LONGEST_NAME = 48  # characters, of up to four bytes each
+_RESERVED = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)  # devices, to Windows
+
+
+class Outputs:
+    """Paths are relative to `folder`."""
+
+    def __init__(self, folder: Path, form: str | None) -> None:
+        if form not in (None, *FORMATS):
+            raise GraftsegError(f"--format is '{form}'. Give {' or '.join(FORMATS)}, or leave it out for label maps.")
+        self.folder, self._has_masks = folder, form == "masks"
+
+    def name(self, item: Input) -> str:
+        if not self._has_masks:
+            return item.name + label_suffix(item.paths[0])
+        is_usable = item.name.strip(". ") and item.name.casefold() != MANIFEST
+        return item.name if is_usable else f"_{item.paths[0].name}"
+
+    def write(self, result: Result, item: Input) -> dict[str, str]:
+        """Returns the file of each structure, where they have one each."""
+        if not self._has_masks:
+            result.save(self.folder / self.name(item))
+            return {}
+        stems = file_stems(result.labels.values())
+        files = {name: f"{self.name(item)}/{stem}{label_suffix(item.paths[0])}" for name, stem in stems.items()}
+        for name, file in files.items():
+            write_labels(result.layer(name), result.scan, self.folder / file)
+        return files
+
+    def remove(self, outcome: Outcome) -> None:
+        """Only ever within the outcome's own file or folder, whatever a manifest says."""
+        target = self.folder / (outcome.output or "")
+        if not target.is_dir():
+            target.unlink(missing_ok=True)
+            return
+        for file in outcome.masks.values():
+            (target / Path(file).name).unlink(missing_ok=True)
+        with suppress(OSError):  # it may hold a file manager's hidden files
+            target.rmdir()
+
+    def is_as_left(self, outcome: Outcome) -> bool:
+        return self.checksum(outcome.output or "") == outcome.sha256
+
+    def checksum(self, name: str) -> str:
+        """A file's, or that of a folder's names and contents."""
+        path = self.folder / name
+        if not path.is_dir():
+            return hashlib.sha256(path.read_bytes()).hexdigest()
+        entries = sorted(entry.name for entry in path.iterdir() if not entry.name.startswith("."))
+        return hashlib.sha256(ascii([(e, self.checksum(f"{name}/{e}")) for e in entries]).encode()).hexdigest()
+
+
+def file_stems(names: Iterable[str]) -> dict[str, str]:
+    """For each name, a stem that is no path on any system, and no other name's even where case is ignored."""
+    stems: dict[str, str] = {}
+    for name in names:
+        stem = re.sub(r"[^\w-]+", "_", name).strip("_-")[:_LONGEST_NAME] or "structure"
+        while _RESERVED.fullmatch(stem) or stem.casefold() in map(str.casefold, stems.values()):
+            stem += "_"
+        stems[name] = stem
+    return stems

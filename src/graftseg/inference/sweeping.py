@@ -1,0 +1,109 @@
+"""Running a network along a scan. Only a few slices' chances exist at any time."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from graftseg.devices import Compute
+from graftseg.inference.cleanup import Box
+from graftseg.inference.slicing import Slicing
+from graftseg.inference.tiling import Network, spans, tiled_logits
+from graftseg.networks.segmenter import STRIDE
+from graftseg.networks.vit import even_places
+from graftseg.store.plan import View
+
+Plane = tuple[int, Tensor]
+"""A slice's index, and each structure's chances in it (structures, h, w)."""
+
+_BATCH_PX = {"cpu": 2**18, "cuda": 2**22}
+_SLAB_MARGIN = 1 / 8  # of a slab's depth, left out at each cut end
+_TRUNCATED = 2.0  # standard deviations
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`slices` are the normalised scan (count, channels, H, W)."""
+
+    network: Network
+    view: View
+    slicing: Slicing
+    slices: Tensor
+    compute: Compute
+
+    def every_slice(self, indices: range, window: Box) -> Iterator[Plane]:
+        """Each of a run of slices in turn, smoothed as the view asks."""
+        view, gap_mm = self.view, self.slicing.gap_mm
+        if view.slab:
+            planes, pitch_mm = self._slabs(window), max(view.step_mm, gap_mm)
+        else:
+            step = max(int(view.step_mm / gap_mm), 1)
+            planes, pitch_mm = self.single(sorted({*indices[::step], indices[-1]}), window), step * gap_mm
+        return interpolated(smoothed(planes, view.smoothing_mm / pitch_mm), indices)
+
+    def single(self, indices: list[int], window: Box) -> Iterator[Plane]:
+        """These slices, each as the network gives it."""
+        step = max(1, _BATCH_PX[self.compute.device.type] // math.prod(side.stop - side.start for side in window))
+        for start in range(0, len(indices), step):
+            batch = indices[start : start + step]
+            yield from zip(batch, self._chances(batch, window), strict=True)
+
+    def _slabs(self, window: Box) -> Iterator[Plane]:
+        view, slicing = self.view, self.slicing
+        depth = max(int(len(view.context_mm) * view.step_mm / slicing.gap_mm), 1)
+        for seen, kept in spans(slicing.count, depth, int(depth * _SLAB_MARGIN)):
+            centre = (seen.start + seen.stop) // 2
+            (chances,) = self._chances([centre], window)
+            places = centre + torch.tensor(view.context_mm) / slicing.gap_mm
+            # A thick slice is shown several times over. It takes the plane that lies nearest to it.
+            for index in sorted({*slicing.neighbours(centre, view)} & {*range(slicing.count)[seen][kept]}):
+                yield index, chances[:, (places - index).abs().argmin()]
+
+    def _chances(self, indices: list[int], window: Box) -> Tensor:
+        device = self.compute.device
+        places = even_places(*self.slices.shape[2:])[window].to(device)
+        places = F.avg_pool2d(places.permute(2, 0, 1), STRIDE).permute(1, 2, 0)
+        shown = torch.tensor([self.slicing.neighbours(index, self.view) for index in indices])
+        planes = self.slices[..., window[0], window[1]][shown].transpose(1, 2).flatten(1, 2).to(device)
+        with self.compute.autocast():
+            first, *others = (
+                tiled_logits(self.network, planes.flip(axes), places).flip(axes)
+                if axes
+                else tiled_logits(self.network, planes, places)
+                for axes in self.view.flips
+            )
+        return (torch.stack([first, *others]).mean(0) if others else first).sigmoid_()
+
+
+def smoothed(planes: Iterable[Plane], sigma: float) -> Iterator[Plane]:
+    """Each plane averaged with its neighbours by a Gaussian; `sigma` counts planes."""
+    reach = int(_TRUNCATED * sigma)
+    if not reach:
+        yield from planes
+        return
+    weights = [math.exp(-0.5 * (offset / sigma) ** 2) for offset in range(-reach, reach + 1)]
+    recent: deque[Plane | None] = deque([None] * reach, len(weights))
+    for plane in itertools.chain(planes, [None] * reach):
+        recent.append(plane)
+        if len(recent) == len(weights) and (middle := recent[reach]):
+            near = [(weight, each[1]) for weight, each in zip(weights, recent, strict=True) if each]
+            mean, total = torch.zeros_like(middle[1]), sum(weight for weight, _ in near)
+            for weight, chances in near:
+                mean.add_(chances, alpha=weight / total)
+            yield middle[0], mean
+
+
+def interpolated(planes: Iterable[Plane], indices: range) -> Iterator[Plane]:
+    """A plane for each of `indices`, from some of them in rising order. Those beyond the ends repeat them."""
+    last: Plane | None = None
+    for index, chances in planes:
+        for between in range(last[0] + 1 if last else indices.start, index):
+            yield between, last[1].lerp(chances, (between - last[0]) / (index - last[0])) if last else chances
+        yield (last := (index, chances))
+    if last:
+        yield from ((index, last[1]) for index in range(last[0] + 1, indices.stop))

@@ -1,0 +1,73 @@
+"""Prediction along a scan, with a stand-in network that marks whatever is bright."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from graftseg.devices import Compute
+from graftseg.inference.segmenting import segment
+from graftseg.inference.sweeping import interpolated, smoothed
+from graftseg.metrics import dice
+from graftseg.scans import Scan
+from graftseg.store.plan import Locating, View, Window
+from graftseg.store.records import Structure
+
+CPU = Compute(torch.device("cpu"), torch.float32, 1)
+PLAIN = View(windows=(Window(low=0, high=2, centre=0, spread=100),), slice_axis=0, pixel_mm=1)
+BALL = Structure(name="ball", value=1, data_value=1, single_piece=False)
+
+
+def _ball(gap_mm, radius_mm=20, length_mm=200):
+    x, y, z = np.ogrid[:96, :96, 0:length_mm:gap_mm]
+    return Scan.from_array((x - 30) ** 2 + (y - 60) ** 2 + (z - 70) ** 2 < radius_mm**2, (1, 1, gap_mm))
+
+
+def _segment(scan, **changes):
+    """The mask, and how many pixels the network was shown."""
+    view, shown = PLAIN.model_copy(update=changes), []
+
+    def network(images, places):
+        shown.append(images.numel())
+        return (images[:, None] if view.slab else images) * 2000 - 10
+
+    return segment(scan, network, view, [BALL], {}, CPU).indices > 0, sum(shown)
+
+
+def test_smoothing_is_a_gaussian_that_keeps_its_weight_at_the_ends():
+    values = np.random.default_rng(0).random(9)
+    found = list(smoothed(enumerate(torch.tensor(values)), 1.1))
+    blurred, weight = (ndimage.gaussian_filter1d(v, 1.1, mode="constant", radius=2) for v in (values, np.ones(9)))
+    assert [index for index, _ in found] == list(range(9))
+    assert [float(value) for _, value in found] == pytest.approx(blurred / weight)
+    assert [index for index, _ in smoothed([(4, torch.ones(()))], 3)] == [4]
+
+
+def test_slices_between_drawn_ones_are_interpolated():
+    found = list(interpolated([(3, torch.tensor(1.0)), (7, torch.tensor(3.0))], range(2, 10)))
+    assert [(index, float(value)) for index, value in found] == list(enumerate([1, 1, 1.5, 2, 2.5, 3, 3, 3], 2))
+
+
+def test_thin_slices_cost_no_more_than_the_plans_step():
+    scan = _ball(0.5)
+    mask, shown = _segment(scan, step_mm=2)
+    assert dice(mask, scan.pixels[0] > 0) > 97 and shown < 0.26 * scan.pixels.size
+
+
+@pytest.mark.parametrize(("gap_mm", "length_mm", "least"), [(2, 200, 100), (5, 200, 100), (0.7, 200, 97), (2, 74, 100)])
+def test_slabs_put_every_slice_back_in_its_place(gap_mm, length_mm, least):
+    scan = _ball(gap_mm, length_mm=length_mm)
+    mask, _ = _segment(scan, slab=True, step_mm=2, context_mm=tuple(range(-16, 16, 2)))
+    assert dice(mask, scan.pixels[0] > 0) >= least
+
+
+def test_locating_saves_most_of_the_work_and_loses_no_voxel():
+    scan = _ball(2)
+    mask, shown = _segment(scan, locating=Locating(gap_mm=10, window_px=32, frame=("ball",), skips_slices=True))
+    assert np.array_equal(mask, scan.pixels[0] > 0) and shown < 0.5 * scan.pixels.size
+
+
+def test_an_organ_that_slips_between_the_sparse_slices_is_still_drawn():
+    scan = _ball(2, radius_mm=4)
+    mask, _ = _segment(scan, locating=Locating(gap_mm=40, window_px=32, frame=("ball",), skips_slices=True))
+    assert mask.any() and np.array_equal(mask, scan.pixels[0] > 0)

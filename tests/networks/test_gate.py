@@ -1,0 +1,92 @@
+import string
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional as F
+
+from graftseg import GraftsegError
+from graftseg.networks import lowrank, text
+from graftseg.networks.checkpoints import fetch
+from graftseg.networks.segmenter import Design, Segmenter
+from graftseg.networks.vit import even_places
+from graftseg.recipes import Source, load_recipe
+
+IMAGES = torch.randn(2, 1, 32, 48, generator=torch.Generator().manual_seed(0))
+PLACES = even_places(2, 3).expand(2, -1, -1, -1)
+
+
+@pytest.fixture(scope="module")
+def experts():
+    """Three gated experts with random updates, each a rival of those before."""
+    torch.manual_seed(0)
+    recipe, networks = load_recipe("default"), []
+    pretrained = fetch(recipe.backbone)
+    for _ in range(3):
+        stack = [network.own_weights() for network in networks]
+        networks.append(Segmenter(Design(pretrained, stack, recipe.decoder, 1, 1, 2, 1, torch.randn(5))).eval())
+        lowrank.attach(networks[-1], 8)
+        for _, layer in lowrank.layers(networks[-1]):
+            torch.nn.init.normal_(layer.up, std=0.05)
+    return networks
+
+
+@torch.no_grad()
+def test_each_token_gets_the_update_of_the_one_expert_with_the_highest_gate(experts):
+    tokens, layer = torch.randn(30, 384), experts[-1].backbone.blocks[0].ffn_in
+    found, winners = layer(tokens, experts[-1].gate(tokens)), set()
+    for token, out in zip(tokens, found, strict=True):
+        gates = [torch.sigmoid(token @ (e.gate.projections["384"] @ e.gate.text) / 384**0.5) for e in experts]
+        winner = gates.index(max(gates))
+        update = experts[winner].backbone.blocks[0].ffn_in
+        expected = layer.weight @ token + layer.bias + update.up @ (update.down @ (gates[winner] * token))
+        torch.testing.assert_close(out, expected)
+        winners.add(winner)
+    assert winners == {0, 1, 2}
+
+
+@torch.no_grad()
+def test_without_the_newest_expert_the_backbone_is_the_one_before(experts):
+    before = experts[1].encode(IMAGES, PLACES)
+    torch.testing.assert_close(experts[2].encode(IMAGES, PLACES, newest=False), before)
+    assert not torch.allclose(experts[2].encode(IMAGES, PLACES)[0], before[0], atol=1e-2)
+
+
+def test_the_gate_learns_and_the_shared_input_does_not(experts):
+    experts[1](IMAGES, PLACES).sum().backward()
+    assert experts[1].gate.projections["384"].grad.any()
+    assert experts[0].colours.requires_grad and not experts[1].colours.requires_grad
+
+
+@pytest.fixture
+def clip(tmp_path):
+    """A small random CLIP that reads letter by letter."""
+    torch.manual_seed(0)
+    letters = [letter + end for end in ("", "</w>") for letter in string.ascii_lowercase + string.digits + ".:;"]
+    vocabulary = {token: number for number, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=77)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    words = {"vocab_size": len(vocabulary), "bos_token_id": len(letters), "eos_token_id": len(letters) + 1}
+    config = transformers.CLIPConfig(text_config=sizes | words, vision_config=sizes, projection_dim=24)
+    model = transformers.CLIPModel(config).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    return model, tokenizer, Source(name=str(tmp_path))
+
+
+@torch.no_grad()
+def test_a_short_text_is_clips_own_text_embedding(clip):
+    model, tokenizer, source = clip
+    expected = model(**tokenizer("liver; spleen", return_tensors="pt"), pixel_values=torch.zeros(1, 3, 224, 224))
+    torch.testing.assert_close(text.embed("liver; spleen", source), F.normalize(expected.text_embeds[0], dim=0))
+
+
+def test_a_list_beyond_77_tokens_is_pooled_and_never_cut(clip):
+    names = [f"structure_{number}" for number in range(20)]
+    one, other = (text.embed(text.describe([*names, last]), clip[2]) for last in ("liver", "spleen"))
+    assert one.shape == (24,) and not torch.allclose(one, other, atol=1e-4)
+
+
+def test_a_missing_text_encoder_is_named(tmp_path):
+    with pytest.raises(GraftsegError, match=r"could not load this text encoder.*\[gate\]"):
+        text.embed("liver", Source(name=str(tmp_path)))
