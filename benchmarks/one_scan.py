@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 
-from task_level import run
+from commands import run
 
 import graftseg
 

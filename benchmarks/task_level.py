@@ -7,42 +7,10 @@ DATA has a folder per set, each with `train/`, `test/images` and `test/labels`. 
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-GRAFTSEG = Path(sys.executable).with_name("graftseg")
-
-
-@dataclass(frozen=True)
-class Run:
-    output: str
-    seconds: float
-    peak_gb: float
-
-
-def run(*arguments: object) -> Run:
-    """One whole command. Exit 1 is let through: refusals are among the things that are counted."""
-    started = time.monotonic()
-    with subprocess.Popen([GRAFTSEG, *map(str, arguments)], stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
-        sys.exit(f"graftseg {arguments[0]} failed")
-    return Run(output, round(time.monotonic() - started, 2), round(usage.ru_maxrss * 1024 / 1e9, 2))
-
-
-def predict(model: Path, inputs: list[Path], options: list[str]) -> tuple[Run, list[dict], dict[str, bytes]]:
-    """The command's cost, its manifest's cases, and each mask file's content."""
-    with tempfile.TemporaryDirectory() as folder:
-        cost = run("predict", model, *inputs, "--out", folder, *options)
-        cases = json.loads(Path(folder, "manifest.json").read_text())["cases"]
-        return cost, cases, {c["input"]: Path(folder, c["output"]).read_bytes() for c in cases if c["output"]}
+from commands import predict, run
 
 
 def main() -> None:

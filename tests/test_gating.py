@@ -14,6 +14,7 @@ from graftseg.networks.vit import VisionTransformer
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 GATED = BENCHMARKS / "default-minilm-gate.toml"
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture(scope="module")
@@ -80,12 +81,13 @@ def small_swin(tmp_path):
     return tmp_path / "small.toml"
 
 
-def test_swin_moe_learns_two_steps_in_3d(small_swin, parts, new_hearts, tmp_path):
-    model = Model(tmp_path / "model", quiet=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def test_swin_moe_learns_two_steps_in_3d(device, small_swin, parts, new_hearts, tmp_path):
+    model = Model(tmp_path / "model", device=device, quiet=True)
     model.learn(parts[0], name="left", steps=70, recipe=small_swin)
     second = model.learn(parts[1], name="right", steps=50, recipe=small_swin)
     assert second.plan.view.slab and second.stacks_on == ("left",)
-    assert min(structure.dice for structure in Model(model.folder).evaluate(new_hearts).structures) > 60
+    assert min(structure.dice for structure in Model(model.folder, device="cpu").evaluate(new_hearts).structures) > 60
 
 
 def test_swin_moe_refuses_what_it_cannot_do(small_swin, moles, hearts, tmp_path):

@@ -63,11 +63,11 @@ def test_slabs_put_every_slice_back_in_its_place(gap_mm, length_mm, least):
 
 def test_locating_saves_most_of_the_work_and_loses_no_voxel():
     scan = _ball(2)
-    mask, shown = _segment(scan, locating=Locating(gap_mm=10, window_px=32, frame=("ball",), skips_slices=True))
+    mask, shown = _segment(scan, locating=Locating(gap_mm=10, window_px=32, frame=("ball",), follows=True))
     assert np.array_equal(mask, scan.pixels[0] > 0) and shown < 0.5 * scan.pixels.size
 
 
 def test_an_organ_that_slips_between_the_sparse_slices_is_still_drawn():
     scan = _ball(2, radius_mm=4)
-    mask, _ = _segment(scan, locating=Locating(gap_mm=40, window_px=32, frame=("ball",), skips_slices=True))
+    mask, _ = _segment(scan, locating=Locating(gap_mm=40, window_px=32, frame=("ball",), follows=True))
     assert mask.any() and np.array_equal(mask, scan.pixels[0] > 0)

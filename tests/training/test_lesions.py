@@ -9,7 +9,7 @@ from graftseg.scans import Scan
 from graftseg.store.plan import View, Window
 from graftseg.training.anatomy import Coded, Measured, drawn_shapes, is_single_piece, measure
 from graftseg.training.cache import SliceCache
-from graftseg.training.locating import plan_locating
+from graftseg.training.framing import plan_locating
 from graftseg.training.planting import find_lesions
 
 NAMES = ("organ", "spot")
@@ -36,12 +36,12 @@ def _cases(sides=SCATTERED, corner=(22, 12, 12), contrast=-3):
 
 
 def test_lesions_in_an_organ_are_located_by_it():
-    locating = plan_locating(_cases()[1], NAMES, VIEW, 0, 32)
-    assert (locating.frame, locating.skips_slices) == (("organ",), True)
+    locating = plan_locating(_cases()[1], NAMES, {"spot": "organ"}, VIEW, 0, 32)
+    assert (locating.frame, locating.follows) == (("organ",), True)
 
 
 def test_lesions_outside_every_organ_have_the_whole_scan_searched():
-    assert plan_locating(_cases(corner=(70, 12, 12))[1], NAMES, VIEW, 0, 32) is None
+    assert plan_locating(_cases(corner=(70, 12, 12))[1], NAMES, {}, VIEW, 0, 32) is None
 
 
 def test_a_structure_is_not_absent_from_a_case_that_was_not_labelled_for_it():

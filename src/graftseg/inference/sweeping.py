@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from graftseg.devices import Compute
 from graftseg.inference.cleanup import Box
+from graftseg.inference.locating import Windows
 from graftseg.inference.slicing import Slicing
 from graftseg.inference.tiling import Network, spans, tiled_logits
 from graftseg.networks.segmenter import STRIDE
@@ -36,22 +37,30 @@ class Sweep:
     slices: Tensor
     compute: Compute
 
-    def every_slice(self, indices: range, window: Box) -> Iterator[Plane]:
-        """Each of a run of slices in turn, smoothed as the view asks."""
-        view, gap_mm = self.view, self.slicing.gap_mm
+    def whole(self, indices: range) -> Windows:
+        return dict.fromkeys(indices, tuple(slice(0, side) for side in self.slices.shape[2:]))
+
+    def every_slice(self, windows: Windows) -> Iterator[Plane]:
+        """Each slice of the run in turn, smoothed as the view asks."""
+        view, gap_mm, run = self.view, self.slicing.gap_mm, range(min(windows), max(windows) + 1)
         if view.slab:
-            planes, pitch_mm = self._slabs(window), max(view.step_mm, gap_mm)
+            planes, pitch_mm = self._slabs(windows[0]), max(view.step_mm, gap_mm)
         else:
             step = max(int(view.step_mm / gap_mm), 1)
-            planes, pitch_mm = self.single(sorted({*indices[::step], indices[-1]}), window), step * gap_mm
-        return interpolated(smoothed(planes, view.smoothing_mm / pitch_mm), indices)
+            planes, pitch_mm = self.single({i: windows[i] for i in (*run[::step], run[-1])}), step * gap_mm
+        return interpolated(smoothed(planes, view.smoothing_mm / pitch_mm), run)
 
-    def single(self, indices: list[int], window: Box) -> Iterator[Plane]:
-        """These slices, each as the network gives it."""
-        step = max(1, _BATCH_PX[self.compute.device.type] // math.prod(side.stop - side.start for side in window))
-        for start in range(0, len(indices), step):
-            batch = indices[start : start + step]
-            yield from zip(batch, self._chances(batch, window), strict=True)
+    def single(self, windows: Windows) -> Iterator[Plane]:
+        """These slices, each as the network gives it, and empty outside its window."""
+        height, width = self.slices.shape[2:]
+        for (rows, columns), group in itertools.groupby(windows, windows.__getitem__):
+            indices, border = list(group), (columns.start, width - columns.stop, rows.start, height - rows.stop)
+            area = (rows.stop - rows.start) * (columns.stop - columns.start)
+            step = max(1, _BATCH_PX[self.compute.device.type] // area)
+            for start in range(0, len(indices), step):
+                batch = indices[start : start + step]
+                for index, chances in zip(batch, self._chances(batch, (rows, columns)), strict=True):
+                    yield index, F.pad(chances, border) if any(border) else chances
 
     def _slabs(self, window: Box) -> Iterator[Plane]:
         view, slicing = self.view, self.slicing

@@ -16,13 +16,14 @@ class Locating(Frozen):
     """Structures are first found on slices `gap_mm` apart, then drawn in a window of at least `window_px`.
 
     That needs all of `frame` to be found: the organs between which the rest lie. With none named, it needs
-    every structure, each in one piece. With `skips_slices`, the window ends along the scan too.
+    every structure, each in one piece. A window that `follows` moves with the organs along the scan, and ends
+    where they do.
     """
 
     gap_mm: float
     window_px: int
     frame: tuple[str, ...] = ()
-    skips_slices: bool = False
+    follows: bool = False
 
 
 class View(Frozen):

@@ -84,7 +84,7 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         for note in kinship.notes(parents):
             progress.say(note)
         lesions = find_lesions(prepared.training, prepared.measured, names, parents)
-        plan = with_anatomy(plan, looked, prepared.measured, names, lesions, recipe)
+        plan = with_anatomy(plan, looked, prepared.measured, names, parents, lesions, recipe)
         design = library.design(backbone.pretrained, stacks_on, recipe, plan, len(names), vector)
         objective = lesson.objective or objective_for(recipe, stacks_on, library)
         blueprint = Blueprint(recipe, plan, design, names, parents, lesions, start, objective)

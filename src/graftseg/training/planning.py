@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from graftseg.store.plan import Augmentation, Plan, View
 from graftseg.training.anatomy import Measured, in_plane
 from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
-from graftseg.training.locating import plan_locating
+from graftseg.training.framing import plan_locating
 from graftseg.training.planting import Lesion
 from graftseg.training.viewing import make_view
 
@@ -26,7 +26,7 @@ _CROPS_PER_CORE_MINUTE = 900  # nominal, so that a plan does not depend on the m
 _USUAL_BATCH = 6
 _MANY_STRUCTURES = 5
 _WARP_PX = 2.5
-_SMOOTHED_THRESHOLD = 0.4
+_TIMID_THRESHOLD = 0.4
 _CORES_PER_GPU = 32
 _SIDES = re.compile(r"left|right|(?<![a-z])(l|r|lt|rt|sin|dex)(?![a-z])", re.IGNORECASE)
 
@@ -91,15 +91,17 @@ def with_anatomy(
     prints: Sequence[Fingerprint],
     measured: Sequence[Measured],
     names: Sequence[str],
+    parents: Mapping[str, str],
     lesions: Sequence[Lesion],
     recipe: Recipe,
 ) -> Plan:
     """The plan, with what only all cases and the nesting show. `names` include the guides'."""
     view, axis = plan.view, _axis(prints, plan.view)
-    locating = None if recipe.gate or view.slab else plan_locating(measured, names, view, axis, plan.crop_px)
-    # Smoothing wears away the ends of thin organs, which a lower threshold gives back. Planted lesions
+    locating = None if recipe.gate or view.slab else plan_locating(measured, names, parents, view, axis, plan.crop_px)
+    # Among many organs the small ones are drawn too timidly, and smoothing wears their ends away. Planted lesions
     # leave a network eager enough as it is.
-    threshold = _SMOOTHED_THRESHOLD if view.smoothing_mm and not lesions else 0.5
+    is_timid = view.smoothing_mm and len(names) >= _MANY_STRUCTURES and not lesions
+    threshold = _TIMID_THRESHOLD if is_timid else 0.5
     planted = tuple(names[lesion.structure] for lesion in lesions)
     return plan.model_copy(
         update={

@@ -13,6 +13,7 @@ from graftseg.training.fingerprint import Fingerprint
 _THICKNESS_PX = 6.5  # how thick the thinnest structure should look
 _SIDE_PX = 104  # of a slice that one structure fills
 _ENLARGED_SIDE_PX = 224
+_DENSE_SIDE_PX = 208
 _MOST_SIDE_PX = 320  # unless that would leave a structure thinner than the next
 _LEAST_THICKNESS_PX = 2.0
 _LARGEST_SIDE_PX = 2048
@@ -33,13 +34,16 @@ def make_view(
     pixels = [math.sqrt(in_plane(each.geometry.spacing_mm, axis).prod()) for each in prints]
     native = float(np.median(np.divide(pixels, units)))
     side = float(np.median([each.side(axis) / unit for each, unit in zip(prints, units, strict=True)]))
-    pixel = _pixel(native, side, _thinnest(prints, units, axis), effort)
+    gap = float(np.median([each.geometry.spacing_mm[axis] for each in prints]))
+    is_flat = all(each.geometry.shape[axis] == 1 for each in prints)
+    # Each of a dense volume's many slices would have to be predicted at the larger size, for no better Dice.
+    is_dense = not is_flat and gap <= 3 * native
+    enlarged_px = _DENSE_SIDE_PX if is_dense else _ENLARGED_SIDE_PX * effort**0.12
+    pixel = _pixel(native, side, _thinnest(prints, units, axis), enlarged_px, effort)
     if prints[0].is_picture:
         return View(windows=(None,) * channels, side_px=round(1 / pixel))
-    gap = float(np.median([each.geometry.spacing_mm[axis] for each in prints]))
     step = max(gap, _STEP_PX * pixel)
     length = float(np.median([each.geometry.shape[axis] * each.geometry.spacing_mm[axis] for each in prints]))
-    is_flat = all(each.geometry.shape[axis] == 1 for each in prints)
     offsets: Sequence[int]
     if is_slab:
         half = min(math.ceil(length / step / 2), _SLAB_SLICES // 2)
@@ -63,12 +67,12 @@ def _rounded(length_mm: float) -> float:
     return float(f"{length_mm:.3g}")
 
 
-def _pixel(native: float, side: float, thinnest: float, effort: float) -> float:
+def _pixel(native: float, side: float, thinnest: float, enlarged_px: float, effort: float) -> float:
     # Shrinking saves time and costs detail, so thin structures get less of it. Enlarging adds no detail,
     # but gives a thin structure more tokens.
     shrunk = side / (_SIDE_PX * (side / thinnest) ** 0.25 * effort**0.08)
     pixel = min(thinnest / _THICKNESS_PX, max(shrunk, native))
-    finest = max(native / _MOST_ENLARGED, side / (_ENLARGED_SIDE_PX * effort**0.12))
+    finest = max(native / _MOST_ENLARGED, side / enlarged_px)
     pixel = max(pixel, min(finest, native), side / (_MOST_SIDE_PX * effort**0.25))
     return float(max(min(pixel, max(thinnest / _LEAST_THICKNESS_PX, native)), side / _LARGEST_SIDE_PX))
 

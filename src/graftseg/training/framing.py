@@ -1,9 +1,10 @@
 """Whether a few organs show where all structures lie, so that prediction need not look anywhere else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from graftseg.inference.nesting import ancestors
 from graftseg.networks.segmenter import STRIDE
 from graftseg.store.plan import Locating, View
 from graftseg.training.anatomy import Measured, in_plane, is_organ
@@ -15,7 +16,7 @@ _WORTHWHILE = 0.85  # of the time that whole scans take
 
 
 def plan_locating(
-    measured: Sequence[Measured], names: Sequence[str], view: View, axis: int, crop_px: int
+    measured: Sequence[Measured], names: Sequence[str], parents: Mapping[str, str], view: View, axis: int, crop_px: int
 ) -> Locating | None:
     cases = [case for case in measured if all(case.drawn)]
     if view.pixel_mm is None or not cases or not (frame := _frame(cases, _SLACK_PX * view.pixel_mm)):
@@ -33,7 +34,9 @@ def plan_locating(
     gap_mm = min(shortest_mm / 2, _MOST_STEPS * step_mm)
     window_mm = np.maximum(in_plane(span_mm, axis) + 2 * STRIDE * view.pixel_mm, crop_px * view.pixel_mm)
     area = window_mm.prod() / in_plane(scan_mm, axis).prod()
-    length = min((span_mm[axis] + 3 * gap_mm) / scan_mm[axis], 1)
+    loose = (i for i, name in enumerate(names) if not any(outer in names for outer in ancestors(name, parents)))
+    follows = bool(span_mm[axis] < _SHORT * scan_mm[axis]) and all(_is_hard_to_miss(cases, index) for index in loose)
+    length = min((span_mm[axis] + 3 * gap_mm) / scan_mm[axis], 1) if follows else 1
     # A compact window pays in Dice, whatever it does for the time.
     if area >= 0.5 and step_mm / gap_mm + min(area, 1) * length > _WORTHWHILE:
         return None
@@ -41,8 +44,13 @@ def plan_locating(
         gap_mm=round(gap_mm, 1),
         window_px=crop_px + STRIDE,
         frame=tuple(names[index] for index in frame),
-        skips_slices=bool(span_mm[axis] < _SHORT * scan_mm[axis]),
+        follows=follows,
     )
+
+
+def _is_hard_to_miss(cases: Sequence[Measured], index: int) -> bool:
+    """Whether most cases have the structure, in one piece."""
+    return sum(shape.is_whole for case in cases if (shape := case.shapes[index])) > len(cases) / 2
 
 
 def _frame(cases: Sequence[Measured], slack_mm: float) -> list[int]:

@@ -1,0 +1,36 @@
+"""Running graftseg's commands, and measuring what each costs."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    peak_gb: float
+
+
+def run(*arguments: object) -> Run:
+    """One whole command. Exit 1 is let through: refusals are among the things that are counted."""
+    command, started = [sys.executable, "-m", "graftseg", *map(str, arguments)], time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in (0, 1):
+        sys.exit(f"graftseg {arguments[0]} failed")
+    return Run(output, round(time.monotonic() - started, 2), round(usage.ru_maxrss * 1024 / 1e9, 2))
+
+
+def predict(model: Path, inputs: list[Path], options: list[str]) -> tuple[Run, list[dict], dict[str, bytes]]:
+    """The command's cost, its manifest's cases, and each mask file's content."""
+    with tempfile.TemporaryDirectory() as folder:
+        cost = run("predict", model, *inputs, "--out", folder, *options)
+        cases = json.loads(Path(folder, "manifest.json").read_text())["cases"]
+        return cost, cases, {c["input"]: Path(folder, c["output"]).read_bytes() for c in cases if c["output"]}
