@@ -71,3 +71,21 @@ def test_an_organ_that_slips_between_the_sparse_slices_is_still_drawn():
     scan = _ball(2, radius_mm=4)
     mask, _ = _segment(scan, locating=Locating(gap_mm=40, window_px=32, frame=("ball",), follows=True))
     assert mask.any() and np.array_equal(mask, scan.pixels[0] > 0)
+
+
+@pytest.mark.parametrize("level", [1.0, 1.8])
+def test_a_lesion_is_judged_against_its_own_organ(level):
+    spot = _ball(2, radius_mm=6).pixels
+    scan = _ball(2)
+    scan.pixels[:] = level * scan.pixels - 0.4 * spot
+
+    def network(images, places):
+        values = images * 100
+        is_levelled = bool(values.min() < 0)
+        inside = values > (-0.7 if is_levelled else 0.3)
+        return torch.cat([inside, inside & (values < -0.2)], 1) * 20.0 - 10
+
+    locating = Locating(gap_mm=10, window_px=32, frame=("ball",), follows=True)
+    view = PLAIN.model_copy(update={"locating": locating, "levelled_by": "ball"})
+    drawing = segment(scan, network, view, [BALL, BALL.model_copy(update={"name": "spot"})], {"spot": "ball"}, CPU)
+    assert np.array_equal(drawing.indices == 2, spot[0] > 0)

@@ -1,4 +1,7 @@
+import socket
+import ssl
 import string
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,3 +93,11 @@ def test_a_list_beyond_77_tokens_is_pooled_and_never_cut(clip):
 def test_a_missing_text_encoder_is_named(tmp_path):
     with pytest.raises(GraftsegError, match=r"could not load this text encoder.*\[gate\]"):
         text.embed("liver", Source(name=str(tmp_path)))
+
+
+def test_a_downloaded_text_encoder_needs_no_network(monkeypatch):
+    source = load_recipe(Path(__file__).parents[2] / "benchmarks" / "default-minilm-gate.toml").gate.encoder
+    first, attempts = text.embed("liver", source), []
+    for owner, name in ((socket, "getaddrinfo"), (socket.socket, "send"), (ssl.SSLSocket, "send")):
+        monkeypatch.setattr(owner, name, lambda *call, **_: attempts.append(call))
+    assert torch.equal(text.embed("liver", source), first) and not attempts

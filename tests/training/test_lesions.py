@@ -69,7 +69,8 @@ def test_a_planted_lesion_has_the_real_contrast_and_stays_in_its_organ(slab):
         lesion.plant(planes, labels, VIEW.model_copy(update={"slab": slab}), rng)
         assert labels[1].any() and (labels[1] <= labels[0]).all() and not planes[:, labels[0, 0] == 0].any()
         contrasts += planes[1][labels[1, int(slab)] == 1].tolist()
-    assert np.median(contrasts) * 100 == pytest.approx(-3, rel=0.25)
+    assert np.median(np.abs(contrasts)) * 100 == pytest.approx(3, rel=0.25)
+    assert 0.5 < (np.array(contrasts) < 0).mean() < 1
 
 
 def test_a_guide_overlaps_the_labels_and_leaves_the_unknown_unknown():

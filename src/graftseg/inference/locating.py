@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graftseg.inference.cleanup import Box, boxes, drop_strays
+from graftseg.inference.cleanup import Box, boxes
 from graftseg.inference.drawing import LabelMap
 from graftseg.inference.nesting import within
 from graftseg.networks.segmenter import STRIDE
@@ -26,7 +26,6 @@ def windows_from(
     parents: Mapping[str, str],
 ) -> Windows | None:
     """From the maps of the slices at `sparse`, which stops where the scan does. None: look everywhere."""
-    drop_strays(rough, structures, parents)
     names = [structure.name for structure in structures]
     frame = [np.flatnonzero(within(name, names, parents)) + 1 for name in locating.frame or names]
     cleaned = np.flatnonzero([structure.single_piece for structure in structures]) + 1  # the others may be strays

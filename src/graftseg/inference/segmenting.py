@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from graftseg.devices import Compute
 from graftseg.inference.cleanup import drop_strays
 from graftseg.inference.drawing import Drawing, LabelMap
-from graftseg.inference.locating import Windows, windows_from
+from graftseg.inference.locating import windows_from
 from graftseg.inference.nesting import ancestors
 from graftseg.inference.slicing import Slicing, normalised
 from graftseg.inference.sweeping import Sweep
@@ -40,7 +40,14 @@ def segment(
     # A slice is stretched a little, to a whole number of tokens.
     height, width = (max(1, round(side / STRIDE)) * STRIDE for side in slicing.extent_px)
     sweep = Sweep(network, view, slicing, normalised(scan, view, slicing.axis, (height, width)), compute)
-    windows = _locate(sweep, structures, parents, depths) or sweep.whole(range(slicing.count))
+    windows = sweep.whole(range(slicing.count))
+    if view.locating and (view.locating.frame or all(structure.single_piece for structure in structures)):
+        sparse, rough = _first_look(sweep, view.locating.gap_mm, depths)
+        drop_strays(rough, structures, parents)
+        windows = windows_from(rough, sparse, view.locating, structures, parents) or windows
+        if view.levelled_by and (organ := Drawing(names, rough).mask(view.levelled_by, parents)).any():
+            values = sweep.slices[list(sparse)].movedim(1, -1)[torch.from_numpy(organ)]
+            sweep.slices.sub_(values.median(0).values[:, None, None])
 
     labels: LabelMap = np.zeros(scan.geometry.shape, np.min_scalar_type(len(structures)))
     layers = {place: np.zeros(labels.shape, bool) for place, each in enumerate(structures) if each.overlaps}
@@ -51,18 +58,15 @@ def segment(
     return Drawing(names, labels, {names[place]: mask for place, mask in layers.items()})
 
 
-def _locate(
-    sweep: Sweep, structures: Sequence[Structure], parents: Mapping[str, str], depths: Tensor
-) -> Windows | None:
-    locating, count = sweep.view.locating, sweep.slicing.count
-    if not locating or not (locating.frame or all(structure.single_piece for structure in structures)):
-        return None
-    step = min(max(round(locating.gap_mm / sweep.slicing.gap_mm), 1), count)
+def _first_look(sweep: Sweep, gap_mm: float, depths: Tensor) -> tuple[range, LabelMap]:
+    """Slices this far apart, and their maps at the network's size."""
+    count = sweep.slicing.count
+    step = min(max(round(gap_mm / sweep.slicing.gap_mm), 1), count)
     sparse = range(step // 2, count, step)
-    rough = np.zeros((len(sparse), *sweep.slices.shape[2:]), np.min_scalar_type(len(structures)))
+    rough = np.zeros((len(sparse), *sweep.slices.shape[2:]), np.min_scalar_type(len(depths)))
     for target, (_, chances) in zip(rough, sweep.single(sweep.whole(sparse)), strict=True):
         _draw(chances, depths, sweep.view.threshold, target, {})
-    return windows_from(rough, sparse, locating, structures, parents)
+    return sparse, rough
 
 
 def _draw(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,15 +44,15 @@ def _load(source: Source) -> tuple[Any, Any]:
     from huggingface_hub import try_to_load_from_cache
 
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    is_here = not source.revision or try_to_load_from_cache(source.name, "model.safetensors", revision=source.revision)
-    options: dict[str, Any] = {"revision": source.revision, "local_files_only": bool(is_here)}
+    files = ("model.safetensors", "tokenizer_config.json") if source.revision else ()
+    cached = [try_to_load_from_cache(source.name, file, revision=source.revision) for file in files]
+    # As a folder, since for a hub name transformers may go online even when told to use local files only.
+    is_cached = cached and all(isinstance(path, str) for path in cached)
+    place = str(Path(str(cached[0])).parent) if is_cached else source.name
+    options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": False}
     try:
-        return (
-            transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, **options),
-            transformers.AutoModel.from_pretrained(
-                source.name, use_safetensors=True, trust_remote_code=False, **options
-            ),
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place, **options)
+        return tokenizer, transformers.AutoModel.from_pretrained(place, use_safetensors=True, **options)
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         raise GraftsegError(
             f"{source.name}: could not load this text encoder ({type(error).__name__}). Check the connection, or "

@@ -36,7 +36,8 @@ class View(Frozen):
 
     The network draws the middle slice or, for a `slab`, all that it is shown. Drawn slices are at most `step_mm`
     apart, or adjacent, and the rest are interpolated. Chances are blurred across slices by a Gaussian of
-    `smoothing_mm`, and a voxel is labelled where they pass `threshold`.
+    `smoothing_mm`, and a voxel is labelled where they pass `threshold`. Once the organ `levelled_by` is located,
+    its median is taken off the scan, so that a lesion is judged against its own organ.
     """
 
     windows: tuple[Window | None, ...]
@@ -50,6 +51,7 @@ class View(Frozen):
     step_mm: float = 0.0
     smoothing_mm: float = 0.0
     threshold: float = 0.5
+    levelled_by: str | None = None
 
     @property
     def is_for_pictures(self) -> bool:

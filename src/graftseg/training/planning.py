@@ -103,10 +103,13 @@ def with_anatomy(
     is_timid = view.smoothing_mm and len(names) >= _MANY_STRUCTURES and not lesions
     threshold = _TIMID_THRESHOLD if is_timid else 0.5
     planted = tuple(names[lesion.structure] for lesion in lesions)
+    organs = {names[lesion.organ] for lesion in lesions}
+    levelled_by = organs.pop() if locating and len(organs) == 1 else None
+    warp_px = 0.0 if lesions else plan.augmentation.warp_px
     return plan.model_copy(
         update={
-            "view": view.model_copy(update={"locating": locating, "threshold": threshold}),
-            "augmentation": plan.augmentation.model_copy(update={"planted": planted}),
+            "view": view.model_copy(update={"locating": locating, "threshold": threshold, "levelled_by": levelled_by}),
+            "augmentation": plan.augmentation.model_copy(update={"planted": planted, "warp_px": warp_px}),
         }
     )
 

@@ -22,6 +22,7 @@ from graftseg.training.cache import Entry
 SHARE = 0.15
 """Of the crops. Many more teach the network to mark every faint spot."""
 
+_REVERSED = 0.25  # a lesion that is darker than its organ in these scans can be brighter in the next
 _VISIBLE = 0.6  # contrast, in standard deviations of the organ's own values
 _LEAST_EXAMPLES = 3
 _LEAST_RADIUS_PX = 1.7
@@ -58,6 +59,8 @@ class Lesion:
         mottled = 1 + rng.uniform(0, 0.25) * _texture(size, 4, rng).to(room)
         blobs = (depth / rng.uniform(0.3, 1)).sigmoid() * room * mottled
         contrast = torch.from_numpy(rng.choice(self.contrasts)).to(room) * rng.uniform(0.8, 1.3)
+        if len(self.nested) == 1 and rng.random() < _REVERSED:  # of several kinds, the sign may tell which it is
+            contrast = -contrast
         planes += (contrast[:, None, None, None] * blobs).flatten(0, 1)
         shown = depth if view.slab else depth[len(depth) // 2]
         labels[self.structure] += (shown + 0.5).clamp(0, 1) * room

@@ -17,6 +17,8 @@ from graftseg.training import planting
 from graftseg.training.augmentation import WARP_REACH, Tone, draw_pose, draw_warp
 from graftseg.training.cache import Entry, SliceCache
 
+_LESION_WEIGHT = 2.3  # against 1 for an organ, which is in view around the lesion anyway
+_LEVELLED = 0.85  # the other crops are as the scan is before its organ has been found
 _JITTER = 0.25  # of the crop's side
 _KEPT_INSIDE = 0.4  # of the crop's side, between its centre and the slice's edge
 
@@ -54,6 +56,9 @@ class Sampler:
         self.lesions, self.device = lesions, device
         holders = ([entry for entry in entries if s in entry.places] for s in range(len(covers)))
         self._holders = [(structure, found) for structure, found in enumerate(holders) if found]
+        planted = {lesion.structure for lesion in lesions}
+        weights = np.array([_LESION_WEIGHT if structure in planted else 1 for structure, _ in self._holders])
+        self._shares = weights / weights.sum() if planted else None
         self._offsets = even_places(plan.crop_px, plan.crop_px) * plan.crop_px / 2
 
     def batch(self) -> Batch:
@@ -61,10 +66,10 @@ class Sampler:
         return Batch(*(torch.stack(parts) for parts in zip(*crops, strict=True)))
 
     def _pick(self) -> tuple[Entry, int, NDArray[np.float64]]:
-        """A case, a slice and a point (x, y): on a structure chosen uniformly, or anywhere."""
+        """A case, a slice and a point (x, y): on a structure, whatever its size, or anywhere."""
         rng = self.rng
         if self._holders and rng.random() < self.plan.focus:
-            structure, holders = self._holders[rng.integers(len(self._holders))]
+            structure, holders = self._holders[rng.choice(len(self._holders), p=self._shares)]
             entry = holders[rng.integers(len(holders))]
             index, y, x = rng.choice(entry.places[structure])
             if self.plan.view.slab:
@@ -109,7 +114,11 @@ class Sampler:
         fraction of a pixel.
         """
         tone = Tone.draw(self.plan.augmentation, self.plan.view.channels, self.rng)
-        planes = tone.apply(planes.to(self.device).float())
+        planes = planes.to(self.device).float()
+        organ = entry.brightness.get(self.lesions[0].organ) if self.lesions and self.plan.view.levelled_by else None
+        if organ and self.rng.random() < _LEVELLED:
+            planes.view(len(organ.median), -1).sub_(torch.from_numpy(organ.median).to(planes)[:, None])
+        planes = tone.apply(planes)
         table = entry.table @ self.covers
         table = np.column_stack([table, np.arange(len(table)) == len(table) - 1])
         (found,) = np.nonzero(table[np.bincount(codes.ravel(), minlength=len(table)) > 0].any(0))
