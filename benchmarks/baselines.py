@@ -20,14 +20,16 @@ from graftseg.devices import Compute
 from graftseg.inference.library import Library
 from graftseg.networks.segmenter import Segmenter
 from graftseg.progress import Progress
+from graftseg.recipes import Objective
 from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
 from graftseg.training.budget import Budget
 from graftseg.training.learning import Lesson, learn
-from graftseg.training.objectives.supervised import Supervised, distillation_loss, segmentation_loss
+from graftseg.training.objectives.supervised import Supervised, segmentation_loss
 from graftseg.training.sampling import Batch
 
-_DISTILLATION = 10.0  # as the gate's retention
+_DISTILLATION = 10.0
+_SOFT = Objective(dice=0, cross_entropy=1)
 _POD = 1.0
 _SURE = 1e-3  # an entropy below this always counts as confident
 
@@ -78,7 +80,8 @@ class LwF(FineTuning):
         return _DISTILLATION * self.difference(student, self.seen(self.teacher, batch))
 
     def difference(self, student: Seen, teacher: Seen) -> Tensor:
-        return distillation_loss(student.logits[:, self.old], teacher.logits[:, self.old])
+        chances = teacher.logits[:, self.old].sigmoid()
+        return segmentation_loss(student.logits[:, self.old], chances, torch.ones_like(chances), _SOFT)
 
 
 class ILT(LwF):

@@ -141,9 +141,8 @@ def main() -> None:
                 budget = ["--steps", given.steps] if given.steps else ["--minutes", minutes]
                 relation = ["--replaces" if given.replaces else "--extends", given.order[0]] if number else []
                 data = training_set(given.data, step, Path(folder))
-                cost = run(
-                    "learn", model.folder, data, "--name", name, "--recipe", given.recipe, *budget, *relation, *options
-                )
+                settings = ["--name", name, "--recipe", given.recipe, *budget, *relation, *options]
+                cost = run("learn", model.folder, data, *settings)
                 result = {"learn_s": cost.seconds, "learn_gb": cost.peak_gb}
         if name != model.experts[-1]:
             continue

@@ -48,13 +48,6 @@ def test_each_token_gets_the_update_of_the_one_expert_with_the_highest_gate(expe
     assert winners == {0, 1, 2}
 
 
-@torch.no_grad()
-def test_without_the_newest_expert_the_backbone_is_the_one_before(experts):
-    before = experts[1].encode(IMAGES, PLACES)
-    torch.testing.assert_close(experts[2].encode(IMAGES, PLACES, newest=False), before)
-    assert not torch.allclose(experts[2].encode(IMAGES, PLACES)[0], before[0], atol=1e-2)
-
-
 def test_the_gate_learns_and_the_shared_input_does_not(experts):
     experts[1](IMAGES, PLACES).sum().backward()
     assert experts[1].gate.projections["384"].grad.any()

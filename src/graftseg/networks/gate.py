@@ -25,14 +25,11 @@ class Gate(nn.Module):
             found = [weights[f"gate.projections.{width}"] @ weights["gate.text"] for weights in earlier]
             self.register_buffer(f"earlier_{width}", torch.stack(found) if found else torch.empty(0, width), False)
 
-    def forward(self, tokens: Tensor, newest: bool = True) -> Tensor:
-        """(tokens, width) to weights (tokens, experts), of which only each token's highest is not 0.
-
-        Without the `newest`, tokens are routed as they were before it came.
-        """
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(tokens, width) to weights (tokens, experts), of which only each token's highest is not 0."""
         width = tokens.shape[1]
         with torch.autocast(tokens.device.type, enabled=False):  # in bf16, near ties would all go to the oldest
             own = self.projections[str(width)] @ self.text
             scores = tokens.float() @ torch.cat([self.get_buffer(f"earlier_{width}"), own[None]]).T / width**0.5
-        chosen = (scores if newest else scores[:, :-1]).argmax(1, keepdim=True)
+        chosen = scores.argmax(1, keepdim=True)
         return torch.where(chosen == torch.arange(scores.shape[1], device=chosen.device), scores.sigmoid(), 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import torch
@@ -74,17 +73,16 @@ class Segmenter(nn.Module):
     def forward(self, images: Tensor, places: Tensor) -> Tensor:
         return self.decode(images, self.encode(images, places))
 
-    def encode(self, images: Tensor, places: Tensor, newest: bool = True) -> list[Tensor]:
-        """The backbone's maps, channels first. Without the `newest` expert, a gate routes as it did before."""
-        route = self.gate and partial(self.gate, newest=newest)
+    def encode(self, images: Tensor, places: Tensor) -> list[Tensor]:
+        """The backbone's maps, channels first."""
         if isinstance(self.backbone, SwinTransformer):
-            stages = self.backbone(self._coloured(images.unflatten(1, (self.colours.shape[1], -1))), route)
+            stages = self.backbone(self._coloured(images.unflatten(1, (self.colours.shape[1], -1))), self.gate)
             return [_normed(tokens).movedim(-1, 1) for tokens in stages]
         batch, rows, columns, _ = places.shape
         patch = self.backbone.architecture.patch_px
         images = images.contiguous(memory_format=torch.channels_last)
         scaled = F.interpolate(images, (rows * patch, columns * patch), mode="bilinear")
-        tapped = self.backbone(self._coloured(scaled), places, self.taps, route)
+        tapped = self.backbone(self._coloured(scaled), places, self.taps, self.gate)
         return [torch.cat([_normed(tap[:, 1:]) for tap in tapped], -1).view(batch, rows, columns, -1).movedim(-1, 1)]
 
     def decode(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:

@@ -60,13 +60,9 @@ class Decoder(Frozen):
 
 
 class Gating(Frozen):
-    """Experts share one pass, and each token goes to the one whose text suits it best.
-
-    `retention` weighs a loss that keeps the earlier experts' outputs as they were, on the new scans.
-    """
+    """Experts share one pass, and each token goes to the one whose text suits it best."""
 
     encoder: Source
-    retention: Annotated[float, Field(ge=0)] = 10.0
 
 
 class Objective(Frozen):

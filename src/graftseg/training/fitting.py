@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -20,7 +19,6 @@ from graftseg.store.plan import Plan
 from graftseg.store.records import CurvePoint, Expert
 from graftseg.training import augmentation
 from graftseg.training.loop import train
-from graftseg.training.objectives.retaining import Retaining
 from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.planting import Lesion
 from graftseg.training.preparation import Prepared
@@ -54,13 +52,6 @@ class Fitted:
     parameters: int
     curve: tuple[CurvePoint, ...]
     seconds_per_px: float
-
-
-def objective_for(recipe: Recipe, stacks_on: Sequence[str], library: Library) -> MakeObjective:
-    if not (recipe.gate and recipe.gate.retention and stacks_on):
-        return Supervised
-    earlier = [library.network(library.model.expert(name)) for name in stacks_on]
-    return partial(Retaining, earlier=earlier, retention=recipe.gate.retention)
 
 
 def fit(

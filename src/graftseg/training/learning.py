@@ -21,10 +21,11 @@ from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, o
 from graftseg.training.budget import Budget
 from graftseg.training.cache import SliceCache
 from graftseg.training.calibration import Calibration
-from graftseg.training.fitting import Blueprint, MakeObjective, fit, objective_for
+from graftseg.training.fitting import Blueprint, MakeObjective, fit
 from graftseg.training.foundation import foundations, gate_text, without_paths
 from graftseg.training.guiding import Guides
 from graftseg.training.kinship import Kinship
+from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.placement import Placement, check_name, place, stack_for
 from graftseg.training.planning import make_plan, with_anatomy, with_length
 from graftseg.training.planting import find_lesions
@@ -35,7 +36,7 @@ from graftseg.training.validation import Validation
 
 @dataclass(frozen=True)
 class Lesson:
-    """What was asked for. `labels` names structures by their value in the masks; `objective` overrides the recipe's."""
+    """What was asked for. `labels` names structures by their value in the masks."""
 
     data: Path
     name: str
@@ -45,7 +46,7 @@ class Lesson:
     replaces: str | None
     labels: Mapping[int, str]
     seed: int
-    objective: MakeObjective | None = None
+    objective: MakeObjective = Supervised
 
 
 def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) -> Expert:
@@ -86,8 +87,7 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         lesions = find_lesions(prepared.training, prepared.measured, names, parents)
         plan = with_anatomy(plan, looked, prepared.measured, names, parents, lesions, recipe)
         design = library.design(backbone.pretrained, stacks_on, recipe, plan, len(names), vector)
-        objective = lesson.objective or objective_for(recipe, stacks_on, library)
-        blueprint = Blueprint(recipe, plan, design, names, parents, lesions, start, objective)
+        blueprint = Blueprint(recipe, plan, design, names, parents, lesions, start, lesson.objective)
         validation = Validation(dataset, prepared.held_out, plan.view, budget)
         with progress.task(f"Learning {name}") as update:
             fitted = fit(blueprint, prepared, validation, library, lesson.seed, update)

@@ -28,10 +28,7 @@ class Supervised:
 
     def loss(self) -> Tensor:
         batch = self.draw().to(self.compute.device)
-        return self.labelled_loss(self.logits(batch), batch)
-
-    def labelled_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return segmentation_loss(logits, batch.targets, batch.known, self.weights)
+        return segmentation_loss(self._logits(batch), batch.targets, batch.known, self.weights)
 
     @torch.no_grad()
     def validate(self) -> float | None:
@@ -39,13 +36,13 @@ class Supervised:
             return None
         started = time.monotonic()
         batches = (batch.to(self.compute.device) for batch in self.held_out)
-        counts = [_overlap((self.logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in batches]
+        counts = [_overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in batches]
         shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()
         pixels = sum(batch.targets[:, 0].numel() for batch in self.held_out)
         self.seconds_per_px = (time.monotonic() - started) / pixels
         return float((200 * shared / (predicted + labelled))[labelled > 0].mean()) if labelled.any() else None
 
-    def logits(self, batch: Batch) -> Tensor:
+    def _logits(self, batch: Batch) -> Tensor:
         with self.compute.autocast():
             logits: Tensor = self.network(batch.images, batch.places)
         return logits
@@ -62,19 +59,11 @@ def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: r
     stray = (predicted * ~present).sum(0) / present.sum(0).clamp(min=1)
     misses = 1 - (2 * shared + 1) / (predicted + stray + labelled + 1)
     dice: Tensor = (misses * present).sum() / present.sum().clamp(min=1)
-    return weights.dice * dice + weights.cross_entropy * _cross_entropy(logits, targets, known)
-
-
-def distillation_loss(logits: Tensor, teacher: Tensor) -> Tensor:
-    """Least where the logits are the teacher's."""
-    return _cross_entropy(logits, teacher.sigmoid())
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor, known: Tensor | None = None) -> Tensor:
     structures = logits.shape[1]
     # The mean over structures thins out as they get more; their whole sum would drown the Dice.
     scale = max(1.5 * math.sqrt(structures), 0.75 * structures)
-    return F.binary_cross_entropy_with_logits(logits, targets, known) * scale
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, targets, known) * scale
+    return weights.dice * dice + weights.cross_entropy * cross_entropy
 
 
 def _overlap(predicted: Tensor, labelled: Tensor) -> Tensor:
