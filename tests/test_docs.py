@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from variants import derive
 
 from graftseg.cli import main
 from graftseg.recipes import load_recipe
@@ -28,13 +29,25 @@ def workplace(tmp_path, monkeypatch, hearts, new_hearts, moles):
     return tmp_path
 
 
-def test_the_guides_commands_succeed(workplace, monkeypatch):
-    for line in "".join(_blocks("guide.md", "sh")).splitlines():
+def _run(page, monkeypatch):
+    for line in "".join(_blocks(page, "sh")).splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(line.replace("--minutes 5", "--steps 2")))
         with pytest.raises(SystemExit) as stopped:
             main()
         assert stopped.value.code == 0, line
+
+
+def test_the_guides_commands_succeed(workplace, monkeypatch):
+    _run("guide.md", monkeypatch)
     assert len(list(workplace.glob("masks/*.nii.gz"))) == 3
+
+
+def test_the_commands_that_grow_a_family_succeed(workplace, monkeypatch, hearts):
+    derive(hearts, workplace / "left_hearts", {"myocardium": 1}, lambda image, labels: (image, labels == 2))
+    derive(hearts, workplace / "right_hearts", {"right_ventricle": 1}, lambda image, labels: (image, labels == 1))
+    shutil.copytree(hearts, workplace / "other_hearts")
+    _run("families.md", monkeypatch)
+    assert {path.name for path in workplace.glob("masks/*/*")} == {"myocardium.nii.gz", "right_ventricle.nii.gz"}
 
 
 def test_the_python_examples_run(workplace, capsys):
@@ -48,7 +61,7 @@ def test_the_example_recipes_load(tmp_path):
     (tmp_path / "dinov2-small").mkdir()
     for block in _blocks("recipes.md", "toml"):
         (tmp_path / "mine.toml").write_text(block)
-        assert load_recipe(tmp_path / "mine.toml").backbone != load_recipe("default").backbone
+        assert load_recipe(tmp_path / "mine.toml").model_copy(update={"name": "default"}) != load_recipe("default")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
