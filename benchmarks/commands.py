@@ -18,12 +18,12 @@ class Run:
 
 
 def run(*arguments: object) -> Run:
-    """One whole command. Exit 1 is let through: refusals are among the things that are counted."""
+    """One whole command. Refusals are counted, so `predict` and `evaluate` may exit with 1."""
     command, started = [sys.executable, "-m", "graftseg", *map(str, arguments)], time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
+    if os.waitstatus_to_exitcode(status) not in (0, arguments[0] in ("predict", "evaluate")):
         sys.exit(f"graftseg {arguments[0]} failed")
     return Run(output, round(time.monotonic() - started, 2), round(usage.ru_maxrss * 1024 / 1e9, 2))
 

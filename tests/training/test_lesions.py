@@ -7,8 +7,9 @@ import torch
 from graftseg.datasets import Labels, Structure
 from graftseg.scans import Scan
 from graftseg.store.plan import View, Window
-from graftseg.training.anatomy import Coded, Measured, drawn_shapes, is_single_piece, measure
+from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, measure
 from graftseg.training.cache import SliceCache
+from graftseg.training.coding import Coded
 from graftseg.training.framing import plan_locating
 from graftseg.training.planting import find_lesions
 

@@ -6,8 +6,8 @@ from graftseg.datasets import Labels, Structure
 from graftseg.recipes import load_recipe
 from graftseg.scans import Scan
 from graftseg.store.plan import Augmentation, Plan, View, Window
-from graftseg.training.anatomy import Coded
 from graftseg.training.cache import SliceCache
+from graftseg.training.coding import Coded
 from graftseg.training.objectives.supervised import segmentation_loss
 from graftseg.training.sampling import Sampler
 

@@ -35,10 +35,10 @@ def predict_files(predictor: Predictor, paths: Sequence[Path], outputs: Outputs,
         with progress.task("Predicting") as update:
             scans = read_each(lambda item: read_scan(item.paths), inputs, 1)
             for item, scan in zip(inputs, scans, strict=True):
-                if stale := earlier.pop(outputs.name(item), None):
-                    outputs.remove(stale)  # what this run does not write again would pass for its own
                 outcomes.append(_outcome(predictor, item, scan, outputs))
                 del pending[outputs.name(item)]
+                if earlier.pop(outputs.name(item), None) and outcomes[-1].output is None:
+                    outputs.remove(item)  # it would pass for this run's
                 update(len(outcomes) / len(inputs), f"{len(outcomes)} of {len(inputs)} scans")
     finally:
         record()

@@ -36,7 +36,7 @@ class Drawing:
 
 
 @dataclass(frozen=True)
-class Layers:
+class OwnMasks:
     """Structures as their own experts drew them, before joining gave each voxel to one.
 
     `drawings` has, for each structure, the drawing that holds it in every frame.

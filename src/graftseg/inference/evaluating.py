@@ -55,7 +55,8 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
     names = [str(structure) for structure in dataset.structures]
     is_named = all(structure.name for structure in dataset.structures)
     manifest = Manifest.read(folder) if is_named else None
-    outcomes = {stem(Path(name)): outcome for name, outcome in manifest.masks.items()} if manifest else {}
+    written = manifest.masks if manifest else {}
+    outcomes = {stem(Path(name)): outcome for name, outcome in written.items() if not outcome.masks}
 
     def stored(case: Case, scan: Scan) -> Prediction:
         voxels = read_prediction(dataset, case, scan, folder)

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from graftseg.datasets import Input
-from graftseg.errors import GraftsegError
+from graftseg.errors import DataError, GraftsegError
 from graftseg.inference.manifest import MANIFEST, Outcome
 from graftseg.inference.result import Result
-from graftseg.scans import label_suffix, write_labels
+from graftseg.scans import is_scan_name, label_suffix, write_labels
 
 FORMATS = ("masks",)
 
@@ -33,24 +34,32 @@ class Outputs:
         return item.name if is_usable else f"_{item.paths[0].name}"
 
     def write(self, result: Result, item: Input) -> dict[str, str]:
-        """Returns the file of each structure, where they have one each."""
+        """In place of an earlier output, once it is whole. Returns each structure's file, where they have one each."""
+        target, suffix = self.folder / self.name(item), label_suffix(item.paths[0])
         if not self._has_masks:
-            result.save(self.folder / self.name(item))
+            result.save(target)
             return {}
-        stems = file_stems(result.labels.values())
-        files = {name: f"{self.name(item)}/{stem}{label_suffix(item.paths[0])}" for name, stem in stems.items()}
-        for name, file in files.items():
-            write_labels(result.layer(name), result.scan, self.folder / file)
-        return files
+        files = {name: stem + suffix for name, stem in file_stems(result.labels.values()).items()}
+        try:
+            with TemporaryDirectory(".partial", ".", self.folder) as staging:
+                for name, file in files.items():
+                    write_labels(result.layer(name), result.scan, Path(staging, file))
+                self.remove(item)
+                target.mkdir(exist_ok=True)
+                for file in files.values():
+                    Path(staging, file).replace(target / file)
+        except OSError as error:
+            raise DataError(f"{target}: cannot be written ({error.strerror}).") from error
+        return {name: f"{target.name}/{file}" for name, file in files.items()}
 
-    def remove(self, outcome: Outcome) -> None:
-        """Only ever within the outcome's own file or folder, whatever a manifest says."""
-        target = self.folder / (outcome.output or "")
+    def remove(self, item: Input) -> None:
+        target = self.folder / self.name(item)
         if not target.is_dir():
             target.unlink(missing_ok=True)
             return
-        for file in outcome.masks.values():
-            (target / Path(file).name).unlink(missing_ok=True)
+        for file in target.iterdir():
+            if is_scan_name(file.name):
+                file.unlink()
         with suppress(OSError):  # it may hold a file manager's hidden files
             target.rmdir()
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 
 from graftseg.datasets import name_key
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.drawing import Layers
+from graftseg.inference.drawing import Drawing, OwnMasks
 from graftseg.inference.joining import join
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
@@ -84,33 +85,41 @@ class Predictor:
         distances = {m.expert.name: round(m.ratio, 3) for m in route.matches if math.isfinite(m.distance)}
         if not route.owners:
             return Result("unrecognized", scan, distances=distances, message=_refusal(route))
-        owned: dict[str, list[str]] = {}
-        for name, expert in route.owners.items():
-            if name_key(name) in self.wanted:
-                owned.setdefault(expert.name, []).append(name)
-        family = self.library.model.family(route.family)
+        owned = {name: expert for name, expert in route.owners.items() if name_key(name) in self.wanted}
         if not owned:
             raise DataError(f"This scan belongs to family '{route.family}', which has none of those structures.")
-        experts = [self.library.model.expert(name) for name in owned]
-        values = {s.name: s.value for e in experts for s in e.structures if s.name in owned[e.name]}
-        parents = self.expert.parents if self.expert else family_parents(family)
-        needed = passes(experts, self.candidates)
-        own = [[name for member in each.members for name in owned[member.name]] for each in needed]
+        values = {name: next(s.value for s in e.structures if s.name == name) for name, e in owned.items()}
+        parents = self.expert.parents if self.expert else family_parents(self.library.model.family(route.family))
+        # Structures claim voxels in the order in which the family came by them, whoever draws them now.
+        runs = [(expert, list(names)) for expert, names in groupby(owned, lambda name: owned[name].name)]
         try:
-            frames = [[each.draw(f, route.owners, parents, self.library) for each in needed] for f in route.frames]
-            maps = [join(drawings, own, values, parents) for drawings in frames]
+            frames = [self._draw(frame, owned, route, parents) for frame in route.frames]
+            maps = [join([drawn[e] for e, _ in runs], [own for _, own in runs], values, parents) for drawn in frames]
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
         return Result(
             "ok",
             scan,
             maps[0] if len(maps) == 1 else np.stack(maps),
-            tuple(owned),
+            tuple(dict(runs)),
             dict(sorted((value, name) for name, value in values.items())),
             {inner: outer for inner in values if (outer := _around(inner, values, parents))},
             distances,
-            layers=Layers({name: [each[i] for each in frames] for i, ns in enumerate(own) for name in ns}, parents),
+            own_masks=OwnMasks({name: [drawn[e.name] for drawn in frames] for name, e in owned.items()}, parents),
         )
+
+    def _draw(
+        self, scan: Scan, owned: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
+    ) -> dict[str, Drawing]:
+        """By the name of each expert that is needed."""
+        serving = {expert.name for expert in route.owners.values()}
+        # A replacement has no say on the scans that it leaves to others.
+        present = [expert for expert in self.candidates if not expert.replaces or expert.name in serving]
+        drawings: dict[str, Drawing] = {}
+        for each in passes(list({expert.name: expert for expert in owned.values()}.values()), present):
+            drawing = each.draw(scan, route.owners, parents, self.library)
+            drawings |= {member.name: drawing for member in each.members}
+        return drawings
 
 
 def _around(name: str, shown: Container[str], parents: Mapping[str, str]) -> str | None:

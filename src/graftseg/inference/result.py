@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from graftseg.datasets import name_key
 from graftseg.errors import GraftsegError
-from graftseg.inference.drawing import Layers
+from graftseg.inference.drawing import OwnMasks
 from graftseg.scans import Scan, write_labels
 
 
@@ -31,7 +31,7 @@ class Result:
     parents: Mapping[str, str] = field(default_factory=dict)
     distances: Mapping[str, float] = field(default_factory=dict)
     message: str | None = None
-    layers: Layers | None = field(default=None, repr=False)
+    own_masks: OwnMasks | None = field(default=None, repr=False)
 
     @property
     def mask(self) -> NDArray[np.unsignedinteger[Any]] | None:
@@ -44,12 +44,12 @@ class Result:
 
     def layer(self, name: str) -> NDArray[np.bool_]:
         """The same, shaped like `voxels`."""
-        if self.layers is None:
+        if self.own_masks is None:
             raise self._no_mask()
         known = {name_key(label): label for label in self.labels.values()}
         if name_key(name) not in known:
             raise GraftsegError(f"This result has no '{name}'. It has: {', '.join(self.labels.values())}.")
-        return self.layers.mask(known[name_key(name)])
+        return self.own_masks.mask(known[name_key(name)])
 
     def save(self, path: str | Path) -> None:
         """Write the label map on the input's grid, as .nii, .nii.gz or .png."""

@@ -46,6 +46,7 @@ class Structure(Frozen):
     single_piece: bool
     data_colour: str | None = None
     overlaps: bool = False
+    is_guide: bool = False
 
     @property
     def mark(self) -> int | str:

@@ -2,64 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.datasets import Labels, Structure, distinct
 from graftseg.inference.cleanup import Box, boxes, pieces
 from graftseg.inference.nesting import ancestors
 from graftseg.scans import Geometry
+from graftseg.training.coding import Coded
 
 OUTER_SIZE = 2.0
 """A structure holds another only if it is this many times larger: a wall does not hold its cavity."""
 
 _ENCLOSED = 0.7
 _ONE_PIECE = 0.95
+_LOOSE_VOXELS = 2
 _OVERLAP = 0.05  # less is two masks' disagreement about their border
 _CASES_FOR_AN_ORGAN = 8
 _CASES_FOR_A_LESION = 50
-
-
-@dataclass(frozen=True)
-class Coded:
-    """Labels as small `codes` (Z, Y, X). Row c of `table` (codes, structures) has what code c belongs to.
-
-    Code 0 is background, and the last code marks unknown voxels. `drawn` is as in `Labels`.
-    """
-
-    codes: NDArray[np.unsignedinteger[Any]]
-    table: NDArray[np.bool_]
-    drawn: tuple[bool, ...]
-
-    @classmethod
-    def of(cls, labels: Labels, structures: Sequence[Structure]) -> "Coded":
-        values = sorted({0, *distinct(labels.values)})
-        lookup = np.zeros(values[-1] + 1, np.min_scalar_type(len(values)))
-        lookup[values] = np.arange(len(values))
-        codes = lookup[labels.values]
-        if labels.ignored is not None:
-            codes[labels.ignored] = len(values)
-        table = np.array([[value in s.members for s in structures] for value in (*values, -1)])
-        return cls(codes, table, labels.drawn)
-
-    def with_structure(self, mask: NDArray[np.bool_] | None) -> "Coded":
-        """With one more structure, which may overlap the others. None: it was not drawn in this case."""
-        count = len(self.table) - 1
-        if mask is None:
-            return Coded(self.codes, np.column_stack([self.table, np.zeros(count + 1, bool)]), (*self.drawn, False))
-        codes = self.codes.astype(np.min_scalar_type(2 * count))
-        codes[mask | (self.codes == count)] += count
-        rows = np.vstack([self.table[:-1], self.table])
-        return Coded(codes, np.column_stack([rows, np.arange(len(rows)) // count == 1]), (*self.drawn, True))
-
-    @property
-    def groups(self) -> list[NDArray[np.intp]]:
-        """Each structure's codes."""
-        return [np.flatnonzero(column) for column in self.table.T]
 
 
 @dataclass(frozen=True)
@@ -174,6 +136,26 @@ def is_single_piece(shapes: Sequence[Shape | None]) -> bool:
     seen = [shape for shape in shapes if shape]
     whole = sum(shape.is_whole for shape in seen)
     return (is_organ(shapes) or len(seen) >= _CASES_FOR_A_LESION) and whole >= 0.98 * len(seen)
+
+
+def is_mostly_whole(shapes: Sequence[Shape | None]) -> bool:
+    """Whether most cases have the structure, in one piece."""
+    return sum(shape.is_whole for shape in shapes if shape) > len(shapes) / 2
+
+
+def keeps_together(cases: Sequence[Measured], outer: int, nested: Iterable[int]) -> bool:
+    """Whether what is nested in a structure never lies apart from its main piece, where clean-up would take it.
+
+    A lesion that is attached can stand out by its own size at most.
+    """
+    for case, index in itertools.product(cases, nested):
+        if case.drawn[outer] and (inner := case.shapes[index]):
+            if not (organ := case.shapes[outer]):
+                return False
+            beyond = np.maximum(organ.main_corners[0] - inner.corners[0], inner.corners[1] - organ.main_corners[1])
+            if (beyond > np.diff(inner.main_corners, axis=0)[0] + _LOOSE_VOXELS).any():
+                return False
+    return True
 
 
 def enclosing(cases: Sequence[Sequence[Shape | None]], inner: int) -> int | None:

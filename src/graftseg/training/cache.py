@@ -15,7 +15,7 @@ from graftseg.inference.cleanup import boxes
 from graftseg.inference.slicing import Slicing, normalised
 from graftseg.scans import Scan
 from graftseg.store.plan import View
-from graftseg.training.anatomy import Coded
+from graftseg.training.coding import Coded
 
 _HEADROOM = 1.15  # kept finer than the plan's pixels, so that zooming in still finds detail
 _PLACES = 200

@@ -11,7 +11,8 @@ from graftseg.datasets import Labels, Structure
 from graftseg.inference.slicing import acquired_axis, is_hounsfield, normalised, sample
 from graftseg.scans import Scan
 from graftseg.store.plan import View
-from graftseg.training.anatomy import Coded, Measured, measure
+from graftseg.training.anatomy import Measured, measure
+from graftseg.training.coding import Coded
 
 _KEPT_VALUES = 4096
 _THUMBNAIL_PX = 16

@@ -65,7 +65,7 @@ def fit(
     device = compute.device if plan.view.slab else torch.device("cpu")
     sampler = Sampler(prepared.cache, prepared.training, covers, plan, rng, blueprint.lesions, device)
     plain = plan.model_copy(update={"augmentation": augmentation.NONE})
-    held_out = Sampler(prepared.cache, list(prepared.held_out.values()), covers, plain, rng, (), device)
+    held_out = Sampler(prepared.cache, list(prepared.held_out.values()), covers, plain, rng, blueprint.lesions, device)
     count = math.ceil((_VALIDATION_SLABS if plan.view.slab else _VALIDATION_CROPS) / plan.batch)
     crops = [held_out.batch() for _ in range(count) if prepared.held_out]
 

@@ -7,7 +7,7 @@ import numpy as np
 from graftseg.inference.nesting import ancestors
 from graftseg.networks.segmenter import STRIDE
 from graftseg.store.plan import Locating, View
-from graftseg.training.anatomy import Measured, in_plane, is_organ
+from graftseg.training.anatomy import Measured, drawn_shapes, in_plane, is_mostly_whole, is_organ
 
 _SLACK_PX = 8  # by which a structure may stand out of the frame; prediction's margin is twice that
 _MOST_STEPS = 5
@@ -35,7 +35,9 @@ def plan_locating(
     window_mm = np.maximum(in_plane(span_mm, axis) + 2 * STRIDE * view.pixel_mm, crop_px * view.pixel_mm)
     area = window_mm.prod() / in_plane(scan_mm, axis).prod()
     loose = (i for i, name in enumerate(names) if not any(outer in names for outer in ancestors(name, parents)))
-    follows = bool(span_mm[axis] < _SHORT * scan_mm[axis]) and all(_is_hard_to_miss(cases, index) for index in loose)
+    follows = bool(span_mm[axis] < _SHORT * scan_mm[axis]) and all(
+        is_mostly_whole(drawn_shapes(cases, i)) for i in loose
+    )
     length = min((span_mm[axis] + 3 * gap_mm) / scan_mm[axis], 1) if follows else 1
     # A compact window pays in Dice, whatever it does for the time.
     if area >= 0.5 and step_mm / gap_mm + min(area, 1) * length > _WORTHWHILE:
@@ -46,11 +48,6 @@ def plan_locating(
         frame=tuple(names[index] for index in frame),
         follows=follows,
     )
-
-
-def _is_hard_to_miss(cases: Sequence[Measured], index: int) -> bool:
-    """Whether most cases have the structure, in one piece."""
-    return sum(shape.is_whole for case in cases if (shape := case.shapes[index])) > len(cases) / 2
 
 
 def _frame(cases: Sequence[Measured], slack_mm: float) -> list[int]:

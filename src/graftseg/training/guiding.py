@@ -14,8 +14,8 @@ from graftseg.inference.library import Library
 from graftseg.inference.routing import Match
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, Structure
-from graftseg.training.anatomy import Coded
 from graftseg.training.budget import Budget
+from graftseg.training.coding import Coded
 from graftseg.training.placement import Placement
 
 _BUDGET_SHARE = 0.12
@@ -40,10 +40,12 @@ class Guides:
             for structure in expert.structures:
                 if structure.name in wanted and np.isfinite(ratios[expert.name]):
                     self._teachers.setdefault(structure.name, (expert, structure))
+        self.parents = {name: parents[name] for name in placement.names if parents.get(name) in self._teachers}
 
     @property
     def structures(self) -> tuple[Structure, ...]:
-        return tuple(structure.model_copy(update={"overlaps": False}) for _, structure in self._teachers.values())
+        marks = {"overlaps": False, "is_guide": True}
+        return tuple(structure.model_copy(update=marks) for _, structure in self._teachers.values())
 
     def add(self, scan: Scan, coded: Coded, is_wanted: bool) -> Coded:
         """The labels, with the guides after their own structures. Once the time for it is spent, those are unknown."""

@@ -16,11 +16,14 @@ from graftseg.inference.slicing import misfit
 from graftseg.metrics import dice
 from graftseg.scans import Scan
 from graftseg.store.records import family_parents
-from graftseg.training.anatomy import OUTER_SIZE, Coded, Measured, enclosing
+from graftseg.training.anatomy import OUTER_SIZE, Measured, enclosing
+from graftseg.training.budget import Budget
+from graftseg.training.coding import Coded
 from graftseg.training.placement import Placement
 from graftseg.training.reading import Reader
 
 _CASES_PER_STRUCTURE = 3
+_LOOK_SHARE = 0.1
 _INSIDE = 0.6
 _ALIKE_DICE = 70
 
@@ -34,8 +37,9 @@ class Kinship:
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._alike: dict[tuple[str, str], list[float]] = defaultdict(list)
 
-    def look(self, reader: Reader, measured: Mapping[Case, Measured]) -> None:
+    def look(self, reader: Reader, measured: Mapping[Case, Measured], budget: Budget) -> None:
         """Compare typical cases of each new structure, before the rest are read."""
+        until_s = budget.elapsed_s + budget.share_s(_LOOK_SHARE)
 
         def visit(case: Case, scan: Scan, labels: Labels) -> None:
             self.add(case, scan, Coded.of(labels, reader.dataset.structures))
@@ -44,8 +48,9 @@ class Kinship:
             sizes = {case: shape.voxels for case, each in measured.items() if (shape := each.shapes[index])}
             # A speck may be missed by chance, and an organ's outline is lost around a giant.
             ranked = sorted(sizes, key=lambda case: abs(math.log(sizes[case] / median(sizes.values()))))
-            if cases := [case for case in ranked[:_CASES_PER_STRUCTURE] if self._wants(name, case)]:
-                reader.read(cases, visit, lambda: False)
+            cases = [case for case in ranked[:_CASES_PER_STRUCTURE] if self._wants(name, case)]
+            if cases and budget.elapsed_s < until_s:
+                reader.read(cases, visit, lambda: budget.elapsed_s > until_s)
 
     def _wants(self, name: str, case: Case) -> bool:
         seen = self._compared.get(name)
@@ -80,15 +85,17 @@ class Kinship:
             if fmean(scores) >= _ALIKE_DICE
         ]
 
-    def parents(self, cases: Sequence[Measured]) -> dict[str, str]:
-        """The nesting of the new expert's structures. What the family has settled is kept, never changed."""
+    def parents(self, cases: Sequence[Measured], guided: Mapping[str, str]) -> dict[str, str]:
+        """The nesting of the new expert's structures. What the family has settled is kept, as is `guided`."""
         names, known = self.placement.names, self.placement.known
         places = [enclosing([case.shapes[: len(names)] for case in cases], index) for index in range(len(names))]
         found = [(name, names[place]) for name, place in zip(names, places, strict=True) if place is not None]
         shares = {pair: fmean(values) for pair, values in self._inside.items()}
-        found += sorted((pair for pair in shares if shares[pair] >= _INSIDE), key=lambda pair: -shares[pair])
         parents = family_parents(self.placement.relatives)
-        for inner, outer in found:
+        # What lies in a tumour lies in its organ too. The innermost is the parent.
+        inside = (pair for pair in shares if shares[pair] >= _INSIDE)
+        found += sorted(inside, key=lambda pair: (-len(ancestors(pair[1], parents)), -shares[pair]))
+        for inner, outer in (*guided.items(), *found):
             is_new = inner not in known or outer not in known
             if is_new and inner not in parents and inner not in ancestors(outer, parents):
                 parents[inner] = outer

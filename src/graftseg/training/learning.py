@@ -1,6 +1,6 @@
 """`learn`, from top to bottom: look at the data, plan, prepare, train, validate, store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -8,25 +8,24 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import save
 
-from graftseg import datasets
 from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
 from graftseg.networks.segmenter import Segmenter
 from graftseg.networks.vit import VisionTransformer
 from graftseg.progress import Progress
 from graftseg.recipes import Recipe, load_recipe
-from graftseg.store.records import Expert, Structure, Training
+from graftseg.store.records import Expert, Training
 from graftseg.store.writing import Writer
-from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, overlapping
 from graftseg.training.budget import Budget
 from graftseg.training.cache import SliceCache
 from graftseg.training.calibration import Calibration
 from graftseg.training.fitting import Blueprint, MakeObjective, fit
 from graftseg.training.foundation import foundations, gate_text, without_paths
 from graftseg.training.guiding import Guides
+from graftseg.training.heads import describe_heads
 from graftseg.training.kinship import Kinship
 from graftseg.training.objectives.supervised import Supervised
-from graftseg.training.placement import Placement, check_name, place, stack_for
+from graftseg.training.placement import check_name, place, stack_for
 from graftseg.training.planning import make_plan, with_anatomy, with_length
 from graftseg.training.planting import find_lesions
 from graftseg.training.preparation import first_look, prepare
@@ -74,35 +73,36 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
 
     calibration = Calibration(VisionTransformer(encoder.pretrained).to(compute.device), recipe.router)
     kinship = Kinship(placement, library)
-    kinship.look(reader, prints)
-    guides = Guides(placement, kinship.parents(looked), verdicts, library, lesson.budget)
+    kinship.look(reader, prints, budget)
+    guides = Guides(placement, kinship.parents(looked, {}), verdicts, library, budget)
     names = [*placement.names, *(guide.name for guide in guides.structures)]
     with SliceCache(plan.view, np.random.default_rng(lesson.seed)) as cache:
         prepared = prepare(reader, cache, calibration, kinship, guides, lesson.budget, progress)
         if budget != lesson.budget:  # a length that the plan picked is all for training
             budget = replace(budget, minutes=(plan.minutes or 0) + budget.elapsed_s / 60)
-        parents = kinship.parents(prepared.measured)
-        for note in kinship.notes(parents):
-            progress.say(note)
+        parents = kinship.parents(prepared.measured, guides.parents)
         lesions = find_lesions(prepared.training, prepared.measured, names, parents)
         plan = with_anatomy(plan, looked, prepared.measured, names, parents, lesions, recipe)
+        planted = [f"'{each}' is practised on synthetic lesions too." for each in plan.augmentation.planted]
+        for note in (*kinship.notes(parents), *planted):
+            progress.say(note)
         design = library.design(backbone.pretrained, stacks_on, recipe, plan, len(names), vector)
         blueprint = Blueprint(recipe, plan, design, names, parents, lesions, start, lesson.objective)
         validation = Validation(dataset, prepared.held_out, plan.view, budget)
         with progress.task(f"Learning {name}") as update:
             fitted = fit(blueprint, prepared, validation, library, lesson.seed, update)
 
-    structures = _structures(dataset.structures, placement, prepared.measured, parents)
+    heads = describe_heads(dataset.structures, placement, guides.structures, prepared.measured, parents)
     network = Segmenter(design).frozen(fitted.weights, compute)
-    scored, dice = validation.run(network, (*structures, *guides.structures), parents, compute, fitted.seconds_per_px)
+    scored, dice = validation.run(network, heads, parents, compute, fitted.seconds_per_px)
     supports = writer.stage("experts", f"{name}-supports", ".safetensors", save({"supports": calibration.supports}))
     expert = Expert(
         name=name,
         family=placement.family,
         stacks_on=stacks_on,
         replaces=replaces.name if replaces else None,
-        structures=structures,
-        guides=guides.structures,
+        structures=tuple(head for head in heads if not head.is_guide),
+        guides=tuple(head for head in heads if head.is_guide),
         parents=parents,
         recipe=stored,
         plan=plan,
@@ -125,24 +125,6 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     )
     writer.commit(expert)
     return expert
-
-
-def _structures(
-    found: Sequence[datasets.Structure], placement: Placement, measured: Sequence[Measured], parents: Mapping[str, str]
-) -> tuple[Structure, ...]:
-    overlaps = overlapping(measured, placement.names, parents)
-    return tuple(
-        Structure(
-            name=name,
-            value=value,
-            data_value=own.value,
-            data_colour=own.colour if len(found) > 1 else None,
-            # In a map, whatever overlaps a structure may cut it in two.
-            single_piece=is_single_piece(drawn_shapes(measured, index)) and name not in overlaps,
-            overlaps=name in overlaps,
-        )
-        for index, (name, value, own) in enumerate(zip(placement.names, placement.values, found, strict=True))
-    )
 
 
 def _recipe(lesson: Lesson, replaces: Expert | None) -> Recipe:

@@ -14,7 +14,7 @@ from graftseg.errors import GraftsegError
 from graftseg.networks.segmenter import STRIDE
 from graftseg.recipes import Recipe
 from graftseg.store.plan import Augmentation, Plan, View
-from graftseg.training.anatomy import Measured, in_plane
+from graftseg.training.anatomy import Measured, drawn_shapes, in_plane, is_mostly_whole
 from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
 from graftseg.training.framing import plan_locating
@@ -26,6 +26,7 @@ _CROPS_PER_CORE_MINUTE = 900  # nominal, so that a plan does not depend on the m
 _USUAL_BATCH = 6
 _MANY_STRUCTURES = 5
 _WARP_PX = 2.5
+_SMOOTHING_STEPS = 0.8
 _TIMID_THRESHOLD = 0.4
 _CORES_PER_GPU = 32
 _SIDES = re.compile(r"left|right|(?<![a-z])(l|r|lt|rt|sin|dex)(?![a-z])", re.IGNORECASE)
@@ -98,20 +99,32 @@ def with_anatomy(
     """The plan, with what only all cases and the nesting show. `names` include the guides'."""
     view, axis = plan.view, _axis(prints, plan.view)
     locating = None if recipe.gate or view.slab else plan_locating(measured, names, parents, view, axis, plan.crop_px)
-    # Among many organs the small ones are drawn too timidly, and smoothing wears their ends away. Planted lesions
-    # leave a network eager enough as it is.
-    is_timid = view.smoothing_mm and len(names) >= _MANY_STRUCTURES and not lesions
-    threshold = _TIMID_THRESHOLD if is_timid else 0.5
-    planted = tuple(names[lesion.structure] for lesion in lesions)
-    organs = {names[lesion.organ] for lesion in lesions}
-    levelled_by = organs.pop() if locating and len(organs) == 1 else None
-    warp_px = 0.0 if lesions else plan.augmentation.warp_px
+    smoothing_mm = _smoothing_mm(view, measured, axis)
+    # Among many organs the small ones are drawn too timidly, and smoothing wears their ends away.
+    threshold = _TIMID_THRESHOLD if smoothing_mm and len(names) >= _MANY_STRUCTURES else 0.5
+    is_levelled = locating and len({each.organ for each in lesions}) == 1 and all(e.is_guided for e in lesions)
+    seeing = {
+        "locating": locating,
+        "smoothing_mm": smoothing_mm,
+        "threshold": min(threshold, view.threshold) if recipe.gate else threshold,  # it serves the earlier experts too
+        "levelled_by": names[lesions[0].organ] if is_levelled else None,
+    }
+    planting = {"planted": tuple(names[lesion.structure] for lesion in lesions), "warp_px": 0.0} if lesions else {}
     return plan.model_copy(
-        update={
-            "view": view.model_copy(update={"locating": locating, "threshold": threshold, "levelled_by": levelled_by}),
-            "augmentation": plan.augmentation.model_copy(update={"planted": planted, "warp_px": warp_px}),
-        }
+        update={"view": view.model_copy(update=seeing), "augmentation": plan.augmentation.model_copy(update=planting)}
     )
+
+
+def _smoothing_mm(view: View, measured: Sequence[Measured], axis: int) -> float:
+    """None if any structure is scattered or short, since blurring would erase a piece that is one slice thick."""
+    if view.slab or len(view.context_mm) == 1:
+        return 0.0
+    step_mm = min(offset for offset in view.context_mm if offset > 0)
+    for index in range(len(measured[0].shapes)):
+        lengths = [s.extent[axis] * case.geometry.spacing_mm[axis] for case in measured if (s := case.shapes[index])]
+        if lengths and (np.median(lengths) < 4 * step_mm or not is_mostly_whole(drawn_shapes(measured, index))):
+            return 0.0
+    return round(_SMOOTHING_STEPS * step_mm, 2)
 
 
 def _augmentation(passes: float, mirror: bool, any_way_up: bool, view: View) -> Augmentation:

@@ -31,12 +31,16 @@ _MOST_RADIUS = 0.33  # of the side of a square with the organ's area in the crop
 
 @dataclass(frozen=True)
 class Lesion:
-    """Indices of a structure, its `organ` and all that is `nested` there. `contrasts` are (examples, channels)."""
+    """Indices of a structure, its `organ` and all that is `nested` there. `contrasts` are (examples, channels).
+
+    It `is_guided` if nearly all cases that have it have the organ drawn too.
+    """
 
     structure: int
     organ: int
     nested: list[int]
     contrasts: NDArray[np.float32]
+    is_guided: bool
 
     def plant(self, planes: Tensor, labels: Tensor, view: View, rng: np.random.Generator) -> None:
         """One to three blobs, in place, in planes (channels * slices, H, W) and labels (structures, drawn, H, W)."""
@@ -83,7 +87,8 @@ def find_lesions(
         ]
         if is_organ(drawn_shapes(measured, organ)) and len(visible) >= max(len(pairs) / 2, _LEAST_EXAMPLES):
             nested = [other for other in np.flatnonzero(within(names[organ], names, parents)) if other != organ]
-            lesions.append(Lesion(index, organ, list(map(int, nested)), np.array(visible)))
+            is_guided = len(pairs) >= 0.8 * sum(index in entry.places for entry in entries)
+            lesions.append(Lesion(index, organ, list(map(int, nested)), np.array(visible), is_guided))
     return lesions
 
 

@@ -10,10 +10,11 @@ from graftseg.inference.slicing import misfit
 from graftseg.progress import Progress
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
-from graftseg.training.anatomy import Coded, Measured, measure
+from graftseg.training.anatomy import Measured, measure
 from graftseg.training.budget import Budget
 from graftseg.training.cache import Entry, SliceCache
 from graftseg.training.calibration import Calibration
+from graftseg.training.coding import Coded
 from graftseg.training.fingerprint import Fingerprint
 from graftseg.training.guiding import Guides
 from graftseg.training.kinship import Kinship

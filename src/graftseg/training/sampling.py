@@ -99,7 +99,7 @@ class Sampler:
         grid = (points - torch.tensor(start)) * torch.tensor(2 / (stop - start)).float() - 1
         window = self.cache.read(entry, index, slice(start[1], stop[1]), slice(start[0], stop[0]))
         planes, labels = self._resampled(entry, *window, grid.to(self.device))
-        if self.lesions and self.rng.random() < planting.SHARE:
+        if plan.augmentation.planted and self.rng.random() < planting.SHARE:
             self.lesions[int(self.rng.integers(len(self.lesions)))].plant(planes, labels, plan.view, self.rng)
         known = (1 - labels[-1:]) * torch.tensor(entry.drawn, device=self.device)[:, None, None, None]
         tokens = plan.crop_px // STRIDE

@@ -21,7 +21,6 @@ _MOST_ENLARGED = 2.0
 _STEP_PX = 1.5  # slices closer than this differ too little to be worth showing or drawing apart
 _NEAR_OFFSETS = (-5, -2, -1, 0, 1, 2, 5)
 _SLAB_SLICES = 32
-_SMOOTHING_STEPS = 0.8
 
 
 def make_view(
@@ -59,7 +58,6 @@ def make_view(
         context_mm=tuple(_rounded(offset * step) for offset in offsets),
         slab=is_slab,
         step_mm=_rounded(step if is_slab else _STEP_PX * pixel),
-        smoothing_mm=_rounded(_SMOOTHING_STEPS * step) if len(offsets) > 1 and not is_slab else 0,
     )
 
 
