@@ -40,6 +40,7 @@ STEPS = {
     "btcv": Step("btcv", tuple(range(1, 14))),
     "btcv-six": Step("btcv", (1, 2, 3, 6, 7, 8), (0, 12)),
     "btcv-seven": Step("btcv", (4, 5, 9, 10, 11, 12, 13), (12, None)),
+    "btcv-liver": Step("btcv", (6,)),
     "lits": Step("lits", (1, 2)),
     "lits-liver": Step("lits", (1,), merged=(2,)),
     "lits-tumour": Step("lits", (2,)),
@@ -71,8 +72,8 @@ def names_in(root: Path, data: str) -> dict[int, str]:
     return {structure.value: structure.name for structure in open_dataset(root / data / "train").structures}
 
 
-def dice_on_test(model: graftseg.Model, root: Path, data: str) -> dict[str, float]:
-    evaluation = model.evaluate(root / data / "test", labels=names_in(root, data))
+def dice_on_test(model: graftseg.Model, root: Path, data: str, expert: str | None = None) -> dict[str, float]:
+    evaluation = model.evaluate(root / data / "test", expert=expert, labels=names_in(root, data))
     for case, reason in evaluation.failures.items():
         print(f"{case} counts as an empty mask: {reason}")
     return {each.structure: round(each.dice, 2) for each in evaluation.structures if each.dice is not None}
@@ -152,6 +153,8 @@ def main() -> None:
         for data in sets:
             if known & set(names_in(given.data, data).values()):
                 result[data] = dice_on_test(scorer, given.data, data)
+        if number and given.replaces:
+            result["by_the_first_expert"] = dice_on_test(model, given.data, step.data, given.order[0])
         result["mean_dice"] = {n: mean_dice(given.data, STEPS[n], result) for n in given.order[: number + 1]}
         maps.append([scorer.predict(scan) for scan in scans] if len(given.order) > 1 else [])
         if len(maps) > 1:

@@ -3,9 +3,11 @@ import shutil
 import numpy as np
 import pytest
 from scipy import ndimage
-from variants import HEART, derive
+from variants import HEART, derive, write_livers
 
 from graftseg import GraftsegError, Model
+from graftseg.inference.drawing import Drawing
+from graftseg.inference.library import Library
 
 
 def _core(image, labels):
@@ -77,3 +79,67 @@ def test_a_known_structure_under_a_new_name_is_pointed_out(model, hearts, tmp_pa
     data = derive(hearts, tmp_path / "data", {"lv": 1}, lambda image, labels: (image, labels == 3))
     Model(model.folder).learn(data, name="lv", steps=1)
     assert "'lv' covers much the same voxels as 'left_ventricle'" in capsys.readouterr().err
+
+
+def test_a_lesion_that_is_labelled_alone_is_guided_by_the_familys_organ(tmp_path):
+    both, new = write_livers(tmp_path / "both", 12, seed=0), write_livers(tmp_path / "new", 2, seed=1)
+    organs = derive(both, tmp_path / "organs", {"liver": 1}, lambda image, labels: (image, labels > 0), ["CT"])
+    lesions = derive(both, tmp_path / "lesions", {"tumour": 1}, lambda image, labels: (image, labels == 2), ["CT"])
+    model = Model(tmp_path / "m", quiet=True)
+    model.learn(organs, name="liver", steps=40)
+    plan = model.learn(lesions, name="tumour", steps=80).plan
+    assert (plan.augmentation.planted, plan.view.levelled_by, plan.view.smoothing_mm) == (("tumour",), "liver", 0)
+    assert [structure.dice > 70 for structure in model.evaluate(new).structures] == [True, True]
+    result = model.predict(new / "imagesTr" / "liver_01_0000.nii.gz", structures=["tumour"])
+    assert (result.experts, set(np.unique(result.mask))) == (("tumour",), {0, 2})
+
+
+@pytest.fixture
+def draw_boxes(monkeypatch):
+    """Makes every expert draw each of its structures as a given box of slices, rows and columns."""
+
+    def use(boxes):
+        def draw(_, scan, expert):
+            indices = np.zeros(scan.geometry.shape, np.uint8)
+            for index, structure in enumerate(expert.structures, 1):
+                indices[boxes[structure.name]] = index
+            return Drawing([head.name for head in expert.heads], indices)
+
+        monkeypatch.setattr(Library, "draw", draw)
+
+    return use
+
+
+def _learn_boxes(model, hearts, boxes, *names, **options):
+    def labelled(image, labels):
+        values = np.zeros(labels.shape[::-1], np.uint8)
+        for value, name in enumerate(names, 1):
+            values[boxes[name]] = value
+        return image, values[:, ::-1, ::-1].T
+
+    name = "-".join(names)
+    data = derive(hearts, model.folder.with_name(name), {each: n for n, each in enumerate(names, 1)}, labelled)
+    return model.learn(data, name=name, steps=1, **options)
+
+
+def test_a_third_level_is_nested_in_the_second_and_shows_in_the_map(draw_boxes, hearts, heart_scan, tmp_path):
+    boxes = {
+        name: np.s_[:, 32 - half : 32 + half, 32 - half : 32 + half] for name, half in (("a", 20), ("b", 9), ("c", 3))
+    }
+    draw_boxes(boxes)
+    model = Model(tmp_path / "m", quiet=True)
+    for name in boxes:
+        _learn_boxes(model, hearts, boxes, name)
+    result = model.predict(heart_scan)
+    assert result.parents == {"b": "a", "c": "b"} and (result.voxels[boxes["c"]] == 3).all()
+
+
+def test_a_replacements_new_structure_takes_no_voxel_from_another_expert(draw_boxes, hearts, heart_scan, tmp_path):
+    boxes = {"a": np.s_[:, :10], "b": np.s_[:, 20:40], "c": np.s_[:, 35:55]}
+    draw_boxes(boxes)
+    model = Model(tmp_path / "m", quiet=True)
+    for name in "ab":
+        _learn_boxes(model, hearts, boxes, name)
+    _learn_boxes(model, hearts, boxes, "a", "c", replaces="a")
+    result = model.predict(heart_scan)
+    assert result.experts == ("a-c", "b") and result.voxels[0, [5, 37, 50], 0].tolist() == [1, 2, 3]

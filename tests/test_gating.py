@@ -58,10 +58,11 @@ def test_a_gated_expert_by_name_gives_the_voxels_that_it_gave(gated, heart_scan)
 
 def test_gated_and_plain_experts_never_build_on_each_other(gated, hearts, heart_scan, tmp_path):
     model = Model(shutil.copytree(gated[0].folder, tmp_path / "model"), quiet=True)
-    before = model.predict(heart_scan).mask
     data = derive(hearts, tmp_path / "data", {"corner": 1}, lambda i, v: (i, np.indices(v.shape)[:2].max(0) < 9))
     assert model.learn(data, name="corner", steps=1).stacks_on == ()
-    assert np.array_equal(model.predict(heart_scan).mask[before > 0], before[before > 0])
+    data = derive(hearts, tmp_path / "more", {"edge": 1}, lambda i, v: (i, np.indices(v.shape)[0] > 59))
+    assert model.learn(data, name="edge", steps=1, recipe=GATED).stacks_on == ("left", "right")
+    assert model.predict(heart_scan).experts == ("left", "right", "corner", "edge")
 
 
 def test_a_gated_expert_can_be_trained_further(gated, parts, heart_scan, tmp_path):

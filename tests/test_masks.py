@@ -6,9 +6,10 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
+from PIL import Image
 from variants import derive, voxels
 
-from graftseg import GraftsegError, Model
+from graftseg import GraftsegError, Model, evaluate_masks
 from graftseg.inference.outputs import file_stems
 from graftseg.metrics import dice
 
@@ -23,6 +24,23 @@ def test_each_structure_gets_a_binary_mask_on_the_scans_grid(heart_model, heart_
     for value, name in result.labels.items():
         assert np.array_equal(voxels(tmp_path / outcome.masks[name]), result.mask == value)
         assert np.array_equal(nib.load(tmp_path / outcome.masks[name]).affine, nib.load(heart_scan).affine)
+
+
+def test_pictures_and_series_get_masks_in_their_own_form(clinic, new_moles, heart_scan, tmp_path):
+    image, picture = nib.load(heart_scan), next((new_moles / "images").iterdir())
+    nib.save(nib.Nifti1Image(np.stack([voxels(heart_scan)] * 2, -1), image.affine), tmp_path / "cine.nii")
+    cine, mole = clinic.predict_files([tmp_path / "cine.nii", picture], tmp_path / "out", format="masks")
+    wall = clinic.predict(heart_scan).structure("myocardium")
+    assert np.array_equal(voxels(tmp_path / "out" / cine.masks["myocardium"]), np.stack([wall] * 2, -1))
+    assert np.array_equal(Image.open(tmp_path / "out" / mole.masks["mole"]), clinic.predict(picture).mask)
+
+
+def test_masks_score_full_marks_against_themselves(heart_model, heart_scan, tmp_path):
+    (outcome,) = heart_model.predict_files(heart_scan, tmp_path / "out", format="masks")
+    case = tmp_path / "data" / outcome.output
+    shutil.copytree(tmp_path / "out" / outcome.output, case / "segmentations")
+    shutil.copy(heart_scan, case / "mri.nii.gz")
+    assert evaluate_masks(tmp_path / "out", tmp_path / "data", quiet=True).dice == 100
 
 
 def test_a_later_experts_overlap_is_lost_in_the_map_and_kept_in_its_mask(model, hearts, heart_scan, tmp_path):

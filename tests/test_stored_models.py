@@ -1,8 +1,10 @@
 """A model that a release stored opens in every later one. The fixtures are never made again.
 
-`format-1` has a random two-block backbone, and was trained on the demo's synthetic scans.
+They have small random backbones, and were trained on synthetic scans. `format-2` holds a guided lesion in an organ
+that is located, and two gated experts on a Swin.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,3 +26,15 @@ def test_a_stored_model_routes_and_segments_as_it_did(fixture, tmp_path, monkeyp
         mask, expected = (read_scan(folder / then.output).pixels for folder in (tmp_path, fixture / "masks"))
         for value in then.labels:
             assert (expected == value).any() and dice(mask == value, expected == value) >= 99.5
+
+
+def test_a_model_of_format_1_learns_on_and_keeps_its_masks(hearts, tmp_path):
+    fixture = Path(__file__).parent / "fixtures" / "format-1"
+    model, scan = (
+        Model(shutil.copytree(fixture / "model", tmp_path / "model"), quiet=True),
+        fixture / "scans" / "heart.nii.gz",
+    )
+    before = model.predict(scan, expert="heart").mask
+    model.learn(hearts, name="further", replaces="heart", steps=2)
+    assert [expert["format"] for expert in model.info()["experts"]] == [1, 1, 1, 2]
+    assert (Model(model.folder).predict(scan, expert="heart").mask == before).all()

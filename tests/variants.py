@@ -1,4 +1,4 @@
-"""Data sets derived from the synthetic hearts."""
+"""Synthetic data sets beyond the demo's."""
 
 import json
 
@@ -21,9 +21,31 @@ def derive(source, folder, names, change=lambda image, labels: (image, labels), 
         for stem, array in (files | {f"labelsTr/{name}": labels.astype(np.uint16)}).items():
             (folder / stem).parent.mkdir(parents=True, exist_ok=True)
             nib.save(nib.Nifti1Image(array, image.affine), folder / f"{stem}.nii.gz")
+    _declare(folder, names, channels)
+    return folder
+
+
+def write_livers(folder, count, seed, side=48):
+    """Dense volumes with an organ (1) of any brightness near one end, and a few dark lesions (2) of any size in it."""
+    rng, places = np.random.default_rng(seed), np.indices((side, side, side)).transpose(1, 2, 3, 0) / side
+    for number in range(count):
+        centre = np.array([0.4, 0.5, 0.3]) + rng.uniform(-0.04, 0.04, 3)
+        labels = (np.linalg.norm((places - centre) / [1.1, 1.1, 0.8], axis=-1) < 0.24).astype(np.uint8)
+        radius = (0.035, 0.1, 0.05, 0.085)[number % 4]
+        for offset in rng.uniform(-0.08, 0.08, (rng.integers(1, 3), 3)):
+            labels[np.linalg.norm(places - centre - offset, axis=-1) < radius] = 2
+        image = np.choose(labels, [0, 0, -45]) + (labels > 0) * rng.uniform(160, 220) + rng.normal(-80, 8, labels.shape)
+        arrays = {f"imagesTr/liver_{number:02d}_0000": image, f"labelsTr/liver_{number:02d}": labels}
+        for stem, array in arrays.items():
+            (folder / stem).parent.mkdir(parents=True, exist_ok=True)
+            nib.save(nib.Nifti1Image(array.astype(np.int16), np.diag([4, 4, 4, 1])), folder / f"{stem}.nii.gz")
+    _declare(folder, {"liver": 1, "tumour": 2}, ["CT"])
+    return folder
+
+
+def _declare(folder, names, channels):
     declaration = {"channel_names": dict(enumerate(channels)), "labels": {"background": 0, **names}}
     (folder / "dataset.json").write_text(json.dumps(declaration | {"file_ending": ".nii.gz"}))
-    return folder
 
 
 HEART = {"right_ventricle": 1, "myocardium": 2, "left_ventricle": 3}

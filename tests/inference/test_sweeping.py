@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage
 
 from graftseg.devices import Compute
+from graftseg.inference.ranking import Ranking
 from graftseg.inference.segmenting import segment
 from graftseg.inference.sweeping import interpolated, smoothed
 from graftseg.metrics import dice
@@ -89,3 +90,23 @@ def test_a_lesion_is_judged_against_its_own_organ(level):
     view = PLAIN.model_copy(update={"locating": locating, "levelled_by": "ball"})
     drawing = segment(scan, network, view, [BALL, BALL.model_copy(update={"name": "spot"})], {"spot": "ball"}, CPU)
     assert np.array_equal(drawing.indices == 2, spot[0] > 0)
+
+
+@pytest.mark.parametrize("single_piece", [False, True])
+def test_with_no_frame_only_structures_in_one_piece_are_located(single_piece):
+    scan, shown = _ball(2), []
+
+    def network(images, places):
+        shown.append(images.shape[2:])
+        return images * 2000 - 10
+
+    view = PLAIN.model_copy(update={"locating": Locating(gap_mm=10, window_px=32)})
+    drawing = segment(scan, network, view, [BALL.model_copy(update={"single_piece": single_piece})], {}, CPU)
+    assert np.array_equal(drawing.indices, scan.pixels[0]) and shown[-1] == ((80, 80) if single_piece else (96, 96))
+
+
+def test_a_guide_takes_no_voxel_from_the_experts_own_structures():
+    heads = [BALL, BALL.model_copy(update={"name": "organ", "is_guide": True})]
+    target = np.zeros((1, 3), np.uint8)
+    Ranking.of(heads, {}, 0.5, CPU.device).draw(torch.tensor([[[0.6, 0.4, 0]], [[1, 1, 0.0]]]), target, {})
+    assert target.tolist() == [[1, 2, 0]]

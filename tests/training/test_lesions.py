@@ -5,12 +5,15 @@ import pytest
 import torch
 
 from graftseg.datasets import Labels, Structure
+from graftseg.recipes import load_recipe
 from graftseg.scans import Scan
-from graftseg.store.plan import View, Window
-from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, measure
+from graftseg.store.plan import Plan, View, Window
+from graftseg.training import augmentation
+from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, keeps_together, measure
 from graftseg.training.cache import SliceCache
 from graftseg.training.coding import Coded
 from graftseg.training.framing import plan_locating
+from graftseg.training.planning import with_anatomy
 from graftseg.training.planting import find_lesions
 
 NAMES = ("organ", "spot")
@@ -37,12 +40,24 @@ def _cases(sides=SCATTERED, corner=(22, 12, 12), contrast=-3):
 
 
 def test_lesions_in_an_organ_are_located_by_it():
-    locating = plan_locating(_cases()[1], NAMES, {"spot": "organ"}, VIEW, 0, 32)
+    locating = plan_locating(_cases()[1], NAMES, {"spot": "organ"}, VIEW, 0, 32, False)
     assert (locating.frame, locating.follows) == (("organ",), True)
 
 
 def test_lesions_outside_every_organ_have_the_whole_scan_searched():
-    assert plan_locating(_cases(corner=(70, 12, 12))[1], NAMES, {}, VIEW, 0, 32) is None
+    assert plan_locating(_cases(corner=(70, 12, 12))[1], NAMES, {}, VIEW, 0, 32, False) is None
+
+
+@pytest.mark.parametrize(("corner", "expected"), [((22, 12, 12), True), ((43, 12, 12), True), ((70, 12, 12), False)])
+def test_an_organ_is_cleaned_up_only_if_its_lesions_never_lie_apart_from_it(corner, expected):
+    assert keeps_together(_cases(corner=corner)[1], 0, [1]) == expected
+
+
+@pytest.mark.parametrize(("sides", "smoothing_mm"), [((9,) * 8, 1.6), ((2,) * 8, 0)])
+def test_a_structure_of_few_slices_is_never_smoothed_away(sides, smoothing_mm):
+    plan = Plan(view=VIEW, crop_px=32, batch=1, focus=1, augmentation=augmentation.NONE, minutes=None, steps=1)
+    measured = _cases(sides)[1]
+    assert with_anatomy(plan, [], measured, NAMES, {}, [], load_recipe("default")).view.smoothing_mm == smoothing_mm
 
 
 def test_a_structure_is_not_absent_from_a_case_that_was_not_labelled_for_it():

@@ -16,7 +16,13 @@ _WORTHWHILE = 0.85  # of the time that whole scans take
 
 
 def plan_locating(
-    measured: Sequence[Measured], names: Sequence[str], parents: Mapping[str, str], view: View, axis: int, crop_px: int
+    measured: Sequence[Measured],
+    names: Sequence[str],
+    parents: Mapping[str, str],
+    view: View,
+    axis: int,
+    crop_px: int,
+    has_lesions: bool,
 ) -> Locating | None:
     cases = [case for case in measured if all(case.drawn)]
     if view.pixel_mm is None or not cases or not (frame := _frame(cases, _SLACK_PX * view.pixel_mm)):
@@ -39,8 +45,8 @@ def plan_locating(
         is_mostly_whole(drawn_shapes(cases, i)) for i in loose
     )
     length = min((span_mm[axis] + 3 * gap_mm) / scan_mm[axis], 1) if follows else 1
-    # A compact window pays in Dice, whatever it does for the time.
-    if area >= 0.5 and step_mm / gap_mm + min(area, 1) * length > _WORTHWHILE:
+    # A compact window pays in Dice, whatever it does for the time, and so does knowing a lesion's organ.
+    if area >= 0.5 and not has_lesions and step_mm / gap_mm + min(area, 1) * length > _WORTHWHILE:
         return None
     return Locating(
         gap_mm=round(gap_mm, 1),

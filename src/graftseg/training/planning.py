@@ -98,8 +98,10 @@ def with_anatomy(
 ) -> Plan:
     """The plan, with what only all cases and the nesting show. `names` include the guides'."""
     view, axis = plan.view, _axis(prints, plan.view)
-    locating = None if recipe.gate or view.slab else plan_locating(measured, names, parents, view, axis, plan.crop_px)
-    smoothing_mm = _smoothing_mm(view, measured, axis)
+    locating = None
+    if not (recipe.gate or view.slab):
+        locating = plan_locating(measured, names, parents, view, axis, plan.crop_px, has_lesions=bool(lesions))
+    smoothing_mm = 0.0 if lesions else _smoothing_mm(view, measured, axis)
     # Among many organs the small ones are drawn too timidly, and smoothing wears their ends away.
     threshold = _TIMID_THRESHOLD if smoothing_mm and len(names) >= _MANY_STRUCTURES else 0.5
     is_levelled = locating and len({each.organ for each in lesions}) == 1 and all(e.is_guided for e in lesions)
