@@ -143,3 +143,18 @@ def test_a_replacements_new_structure_takes_no_voxel_from_another_expert(draw_bo
     _learn_boxes(model, hearts, boxes, "a", "c", replaces="a")
     result = model.predict(heart_scan)
     assert result.experts == ("a-c", "b") and result.voxels[0, [5, 37, 50], 0].tolist() == [1, 2, 3]
+
+
+def test_a_lesion_of_either_lung_takes_voxels_from_both(draw_boxes, hearts, heart_scan, tmp_path):
+    boxes = {"left": np.s_[:, 8:56, 4:28], "right": np.s_[:, 8:56, 36:60], "nodule": np.s_[:, 20:24, [10, 11, 50, 51]]}
+    draw_boxes(boxes)
+    model, starts = Model(tmp_path / "m", quiet=True), iter([10, 50, 10, 10, 50, 10, 10, 10, 50, 10])
+    _learn_boxes(model, hearts, boxes, "left", "right")
+
+    def one_nodule(image, labels):
+        return image, np.pad(np.ones((4, 4, 3)), [(start := next(starts), 60 - start), (20, 40), (0, 0)])
+
+    model.learn(derive(hearts, tmp_path / "nodules", {"nodule": 1}, one_nodule), name="nodule", steps=1)
+    result = model.predict(heart_scan)
+    assert (result.parents, result.hosts) == ({}, {"nodule": ("left", "right")})
+    assert (result.voxels[boxes["nodule"]] == 3).all() and not (result.layer("left") & result.layer("right")).any()

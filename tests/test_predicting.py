@@ -134,7 +134,7 @@ def test_numbered_scans_stay_apart_and_channels_together_when_a_model_knows_both
 
 
 def test_a_scan_too_large_for_the_memory_is_one_error(heart_model, new_hearts, tmp_path, monkeypatch):
-    monkeypatch.setattr("graftseg.inference.predicting.segment", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr("graftseg.inference.library.segment", lambda *_: np.empty(2**60, np.uint8))
     outcomes = heart_model.predict_files(new_hearts / "imagesTr", tmp_path)
     assert [outcome.status for outcome in outcomes] == ["error"] * 3
 
@@ -154,7 +154,7 @@ def test_a_damaged_file_is_named(model, heart_scan, pattern):
 
 
 def test_a_newer_format_asks_for_an_upgrade(model):
-    (model.folder / "model.json").write_text('{"format": 2}')
+    (model.folder / "model.json").write_text('{"format": 3}')
     with pytest.raises(ModelError, match="Upgrade graftseg"):
         model.info()
 

@@ -28,8 +28,8 @@ VALUES = {"liver": 6, "spleen": 1, "tumour": 300, "necrosis": 7, "kidney": 2}
 def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cut, draws):
     experts = [names[:cut], names[cut:]]
     maps = [Drawing(own, draw % (len(own) + 1)) for own, draw in zip(experts, draws, strict=True)]
-    before = join(maps[:1], experts[:1], VALUES, PARENTS)
-    after = join(maps, experts, VALUES, PARENTS)
+    before = join(maps[:1], experts[:1], VALUES, PARENTS, {})
+    after = join(maps, experts, VALUES, PARENTS, {})
     name_of = {0: None} | {value: name for name, value in VALUES.items()}
     for old, new, drawn in zip(before.flat, after.flat, maps[1].indices.flat, strict=True):
         claim = [None, *experts[1]][drawn]
@@ -39,7 +39,7 @@ def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cu
 
 def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
     maps = [Drawing(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
-    assert join(maps, [["liver"]], {"liver": 6}, PARENTS).tolist() == [[[0, 6, 6, 0]]]
+    assert join(maps, [["liver"]], {"liver": 6}, PARENTS, {}).tolist() == [[[0, 6, 6, 0]]]
 
 
 def _cleaned(row, **single_piece):

@@ -85,7 +85,8 @@ def summarised(summary: dict[str, Any]) -> None:
     for family in summary["families"]:
         print(f"Family '{family['name']}'")
         for value, name in family["labels"].items():
-            print(f"  {value:>4}  {name}" + (f" (in {family['parents'][name]})" if name in family["parents"] else ""))
+            around = family["parents"].get(name) or " or ".join(family["hosts"].get(name, ()))
+            print(f"  {value:>4}  {name}" + (f" (in {around})" if around else ""))
         for expert in map(experts.__getitem__, family["experts"]):
             training = expert["training"]
             relation = "shares a gate with" if expert["recipe"]["gate"] else "stacks on"

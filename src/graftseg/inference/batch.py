@@ -90,6 +90,7 @@ def _outcome(predictor: Predictor, item: Input, scan: Scan | DataError, outputs:
         experts=result.experts,
         labels=dict(result.labels),
         parents=dict(result.parents),
+        hosts=dict(result.hosts),
         distances=dict(result.distances),
         message=result.message,
         sha256=output and outputs.checksum(output),

@@ -13,11 +13,12 @@ def join(
     owned: Sequence[Sequence[str]],
     values: Mapping[str, int],
     parents: Mapping[str, str],
+    hosts: Mapping[str, Sequence[str]],
 ) -> LabelMap:
     """One map in the family's `values`, from each expert's drawing.
 
     An expert draws only the structures in its entry of `owned`. A voxel keeps the first label that it gets,
-    unless a later expert finds there a structure nested in that one.
+    unless a later expert finds there a structure nested in that one, or one of whose `hosts` it is.
     """
     joined = np.zeros(drawings[0].indices.shape, np.min_scalar_type(max(values.values())))
     for drawing, own in zip(drawings, owned, strict=True):
@@ -26,6 +27,8 @@ def join(
         painted = np.array([0, *(values[name] if name else 0 for name in drawn)], joined.dtype)[drawing.indices]
         np.copyto(joined, painted, where=joined == 0)
         for name in sorted(own, key=lambda name: len(ancestors(name, parents))):
-            if outer := [values[other] for other in ancestors(name, parents) if other in values]:
+            around = ancestors(name, parents)
+            around += [host for each in (name, *around) for host in hosts.get(each, ())]
+            if outer := [values[other] for other in around if other in values]:
                 joined[(painted == values[name]) & np.isin(joined, outer, kind="sort")] = values[name]
     return joined

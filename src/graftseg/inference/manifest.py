@@ -24,6 +24,7 @@ class Outcome(Frozen):
     experts: tuple[str, ...] = ()
     labels: dict[int, str] = Field(default_factory=dict)
     parents: dict[str, str] = Field(default_factory=dict)
+    hosts: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     distances: dict[str, float] = Field(default_factory=dict)
     message: str | None = None
     sha256: str | None = None

@@ -19,7 +19,7 @@ from graftseg.inference.result import Result
 from graftseg.inference.routing import Match, match_all, owners
 from graftseg.inference.slicing import misfit
 from graftseg.scans import Scan
-from graftseg.store.records import Expert, family_parents
+from graftseg.store.records import Expert, family_hosts, family_parents
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,15 @@ class Predictor:
         if not owned:
             raise DataError(f"This scan belongs to family '{route.family}', which has none of those structures.")
         values = {name: next(s.value for s in e.structures if s.name == name) for name, e in owned.items()}
-        parents = self.expert.parents if self.expert else family_parents(self.library.model.family(route.family))
+        family = [self.expert] if self.expert else self.library.model.family(route.family)
+        parents, hosts = family_parents(family), family_hosts(family)
         # Structures claim voxels in the order in which the family came by them, whoever draws them now.
         runs = [(expert, list(names)) for expert, names in groupby(owned, lambda name: owned[name].name)]
         try:
             frames = [self._draw(frame, owned, route, parents) for frame in route.frames]
-            maps = [join([drawn[e] for e, _ in runs], [own for _, own in runs], values, parents) for drawn in frames]
+            maps = [
+                join([drawn[e] for e, _ in runs], [own for _, own in runs], values, parents, hosts) for drawn in frames
+            ]
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
         return Result(
@@ -105,6 +108,7 @@ class Predictor:
             dict(sorted((value, name) for name, value in values.items())),
             {inner: outer for inner in values if (outer := _around(inner, values, parents))},
             distances,
+            hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
             own_masks=OwnMasks({name: [drawn[e.name] for drawn in frames] for name, e in owned.items()}, parents),
         )
 

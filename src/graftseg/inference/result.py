@@ -19,6 +19,7 @@ class Result:
     """One scan's label map or, with the status "unrecognized", a `message` and no map.
 
     `labels` names each value in the map, `parents` gives the nesting, and `experts` are those that ran.
+    A structure that can lie in any of several has no parent, but those as its `hosts`.
     `distances` has each expert that could read the scan; up to 1 means that it accepts it.
     `voxels` is the map in the inside orientation, (Z, Y, X) or (T, Z, Y, X).
     """
@@ -31,6 +32,7 @@ class Result:
     parents: Mapping[str, str] = field(default_factory=dict)
     distances: Mapping[str, float] = field(default_factory=dict)
     message: str | None = None
+    hosts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     own_masks: OwnMasks | None = field(default=None, repr=False)
 
     @property

@@ -98,6 +98,7 @@ class Training(Frozen):
 class Expert(Frozen):
     """`parents` maps a structure to the one that it lies in; either may be an earlier expert's.
 
+    `hosts` has, for a structure that lies now in one earlier structure and now in another, all of those.
     `guides` are earlier experts' structures that this one finds only to look inside them. With a gate in its
     recipe, `stacks_on` are the experts with which it shares a pass.
     """
@@ -116,6 +117,7 @@ class Expert(Frozen):
     acceptance: Acceptance
     training: Training
     guides: tuple[Structure, ...] = ()
+    hosts: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
     @property
     def heads(self) -> tuple[Structure, ...]:
@@ -137,3 +139,7 @@ class Manifest(Frozen):
 def family_parents(family: Sequence[Expert]) -> dict[str, str]:
     """The family's nesting. An expert only ever adds to it."""
     return {inner: outer for expert in family for inner, outer in expert.parents.items()}
+
+
+def family_hosts(family: Sequence[Expert]) -> dict[str, tuple[str, ...]]:
+    return {inner: outers for expert in family for inner, outers in expert.hosts.items()}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graftseg.store.folder import Snapshot
-from graftseg.store.records import family_parents
+from graftseg.store.records import family_hosts, family_parents
 
 
 def summarise(model: Snapshot) -> dict[str, Any]:
@@ -17,6 +17,7 @@ def summarise(model: Snapshot) -> dict[str, Any]:
                 "experts": [expert.name for expert in family],
                 "labels": {str(s.value): s.name for expert in family for s in expert.structures},
                 "parents": family_parents(family),
+                "hosts": {inner: list(outers) for inner, outers in family_hosts(family).items()},
             }
             for name, family in families.items()
         ],

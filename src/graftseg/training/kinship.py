@@ -1,6 +1,7 @@
 """The nesting that a new expert adds to its family."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
@@ -22,44 +23,66 @@ from graftseg.training.coding import Coded
 from graftseg.training.placement import Placement
 from graftseg.training.reading import Reader
 
-_CASES_PER_STRUCTURE = 3
-_LOOK_SHARE = 0.1
+# How many cases are compared: for any new structure, for one that lies in an old one, and for one in several.
+_CASES, _CASES_IF_INSIDE, _CASES_IF_SPREAD = 3, 8, 40
+_BUDGET_SHARE = 0.1
 _INSIDE = 0.6
+_OFTEN_INSIDE = 0.25
+_HOSTED = 0.75
 _ALIKE_DICE = 70
 
 
 class Kinship:
-    """Compares new labels with what the family predicts on the same scans."""
+    """Compares new labels with what the family predicts on the same scans, for a share of the budget."""
 
-    def __init__(self, placement: Placement, library: Library) -> None:
-        self.placement, self.library = placement, library
-        self._compared: dict[str, set[Case]] = {name: set() for name in placement.names if name not in placement.known}
+    def __init__(self, placement: Placement, library: Library, budget: Budget) -> None:
+        self.placement, self.library, self._left_s = placement, library, budget.share_s(_BUDGET_SHARE)
+        new = [name for name in placement.names if name not in placement.known and placement.relatives]
+        self._compared: dict[str, set[Case]] = {name: set() for name in new}
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._alike: dict[tuple[str, str], list[float]] = defaultdict(list)
 
-    def look(self, reader: Reader, measured: Mapping[Case, Measured], budget: Budget) -> None:
+    def look(self, reader: Reader, measured: Mapping[Case, Measured]) -> None:
         """Compare typical cases of each new structure, before the rest are read."""
-        until_s = budget.elapsed_s + budget.share_s(_LOOK_SHARE)
 
         def visit(case: Case, scan: Scan, labels: Labels) -> None:
             self.add(case, scan, Coded.of(labels, reader.dataset.structures))
 
-        for index, name in enumerate(self.placement.names if self.placement.relatives else ()):
+        for index, name in enumerate(self.placement.names):
             sizes = {case: shape.voxels for case, each in measured.items() if (shape := each.shapes[index])}
             # A speck may be missed by chance, and an organ's outline is lost around a giant.
-            ranked = sorted(sizes, key=lambda case: abs(math.log(sizes[case] / median(sizes.values()))))
-            cases = [case for case in ranked[:_CASES_PER_STRUCTURE] if self._wants(name, case)]
-            if cases and budget.elapsed_s < until_s:
-                reader.read(cases, visit, lambda: budget.elapsed_s > until_s)
+            for case in sorted(sizes, key=lambda case: abs(math.log(sizes[case] / median(sizes.values())))):
+                if self._wants(name, case):
+                    reader.read([case], visit, lambda: False)
 
     def _wants(self, name: str, case: Case) -> bool:
         seen = self._compared.get(name)
-        return seen is not None and case not in seen and len(seen) < _CASES_PER_STRUCTURE
+        if seen is None or case in seen or (seen and self._left_s <= 0):
+            return False
+        return len(seen) < (_CASES, _CASES_IF_INSIDE, _CASES_IF_SPREAD)[min(len(self._holders(name)), 2)]
+
+    def _holders(self, name: str) -> dict[str, float]:
+        """The outermost old structures that hold much of a new one, in some case or on average, and the mean shares."""
+        found = {
+            outer: fmean(shares)
+            for (inner, outer), shares in self._inside.items()
+            if inner == name and (max(shares) >= _INSIDE or fmean(shares) >= _OFTEN_INSIDE)
+        }
+        settled = family_parents(self.placement.relatives)
+        return {outer: share for outer, share in found.items() if found.keys().isdisjoint(ancestors(outer, settled))}
+
+    def hosts(self) -> dict[str, tuple[str, ...]]:
+        """The new structures that lie now in one old structure and now in another, as nodules do in two lungs."""
+        holders = {name: self._holders(name) for name in self._compared}
+        return {
+            name: tuple(found) for name, found in holders.items() if len(found) > 1 and sum(found.values()) >= _HOSTED
+        }
 
     def add(self, case: Case, scan: Scan, coded: Coded) -> None:
+        started = time.monotonic()
         columns = zip(self.placement.names, coded.table.T, strict=True)
         new = {name: column for name, column in columns if column.any() and self._wants(name, case)}
-        masks = {name: column[coded.codes] for name, column in new.items() if self.placement.relatives}
+        masks = {name: column[coded.codes] for name, column in new.items()}
         for expert in self.placement.relatives if new else ():
             old = [(i, s.name) for i, s in enumerate(expert.structures, 1) if s.name not in self.placement.names]
             if not old or misfit(scan, expert.plan.view):
@@ -69,6 +92,7 @@ class Kinship:
                 self._compare(old_name, predicted == index, masks)
         for name in new:
             self._compared[name].add(case)
+        self._left_s -= time.monotonic() - started
 
     def _compare(self, old_name: str, old: NDArray[np.bool_], new: Mapping[str, NDArray[np.bool_]]) -> None:
         for name, mask in new.items() if old.any() else ():
@@ -78,7 +102,8 @@ class Kinship:
             self._alike[name, old_name].append(dice(mask[box], old[box]))
 
     def notes(self, parents: Mapping[str, str]) -> list[str]:
-        return [f"'{inner}' lies in '{outer}'." for inner, outer in parents.items()] + [
+        around = {inner: (outer,) for inner, outer in parents.items()} | self.hosts()
+        return [f"'{inner}' lies in {' or '.join(map(repr, outers))}." for inner, outers in around.items()] + [
             f"'{new}' covers much the same voxels as '{old}', which will keep them. If they are one structure, "
             f"name it '{old}' with --label, and add --replaces."
             for (new, old), scores in self._alike.items()
@@ -91,9 +116,9 @@ class Kinship:
         places = [enclosing([case.shapes[: len(names)] for case in cases], index) for index in range(len(names))]
         found = [(name, names[place]) for name, place in zip(names, places, strict=True) if place is not None]
         shares = {pair: fmean(values) for pair, values in self._inside.items()}
-        parents = family_parents(self.placement.relatives)
+        parents, spread = family_parents(self.placement.relatives), self.hosts()
         # What lies in a tumour lies in its organ too. The innermost is the parent.
-        inside = (pair for pair in shares if shares[pair] >= _INSIDE)
+        inside = (pair for pair in shares if shares[pair] >= _INSIDE and pair[0] not in spread)
         found += sorted(inside, key=lambda pair: (-len(ancestors(pair[1], parents)), -shares[pair]))
         for inner, outer in (*guided.items(), *found):
             is_new = inner not in known or outer not in known

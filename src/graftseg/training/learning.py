@@ -72,8 +72,8 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     vector = gate_text(recipe, placement.names, replaces, library)
 
     calibration = Calibration(VisionTransformer(encoder.pretrained).to(compute.device), recipe.router)
-    kinship = Kinship(placement, library)
-    kinship.look(reader, prints, budget)
+    kinship = Kinship(placement, library, budget)
+    kinship.look(reader, prints)
     guides = Guides(placement, kinship.parents(looked, {}), verdicts, library, budget)
     names = [*placement.names, *(guide.name for guide in guides.structures)]
     with SliceCache(plan.view, np.random.default_rng(lesson.seed)) as cache:
@@ -104,6 +104,7 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         structures=tuple(head for head in heads if not head.is_guide),
         guides=tuple(head for head in heads if head.is_guide),
         parents=parents,
+        hosts=kinship.hosts(),
         recipe=stored,
         plan=plan,
         backbone=backbone.record,

@@ -1,13 +1,11 @@
 """The rules that turn fingerprints and a budget into a plan. docs/plan.md explains each."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from graftseg.devices import Compute
 from graftseg.errors import GraftsegError
@@ -19,6 +17,7 @@ from graftseg.training.budget import Budget
 from graftseg.training.fingerprint import Fingerprint
 from graftseg.training.framing import plan_locating
 from graftseg.training.planting import Lesion
+from graftseg.training.symmetry import has_no_upright, may_mirror
 from graftseg.training.viewing import make_view
 
 _CROP_PX = 112
@@ -29,7 +28,6 @@ _WARP_PX = 2.5
 _SMOOTHING_STEPS = 0.8
 _TIMID_THRESHOLD = 0.4
 _CORES_PER_GPU = 32
-_SIDES = re.compile(r"left|right|(?<![a-z])(l|r|lt|rt|sin|dex)(?![a-z])", re.IGNORECASE)
 
 
 def with_length(budget: Budget, structures: int, cases: int, compute: Compute) -> Budget:
@@ -71,8 +69,8 @@ def make_plan(
     # How many crops it takes to show every labelled part of every case once, and how often that will happen.
     slices = np.median([each.span[axis] for each in prints if any(each.shapes)])
     crops_per_pass = cases * slices * max(np.median(spans_px, 0).prod() / crop_px**2, 1)
-    mirror = _may_mirror(prints, names, axis)
-    any_way_up = mirror and prints[0].is_picture and _has_no_upright(prints)
+    mirror = may_mirror(prints, names, axis)
+    any_way_up = mirror and prints[0].is_picture and has_no_upright(prints)
     # Flips follow from the labels at hand, so they are never inherited, and never suit a pass shared with others.
     count = 1 if recipe.gate else 4 if any_way_up else 2 if mirror and view.is_for_pictures else 1
     return Plan(
@@ -152,26 +150,3 @@ def _axis(prints: Sequence[Fingerprint], view: View | None) -> int:
 
 def _cores(compute: Compute) -> int:
     return compute.threads if compute.device.type == "cpu" else _CORES_PER_GPU
-
-
-def _may_mirror(prints: Sequence[Fingerprint], names: Sequence[str], axis: int) -> bool:
-    """Only if no name speaks of a side, and no structure keeps to one side of the scan or of another."""
-    if any(_SIDES.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)) for name in names):
-        return False
-    across = np.array([[in_plane(s.centre, axis)[1] if s else np.nan for s in p.shapes] for p in prints])
-    from_others = across[:, :, None] - across[:, None, :]
-    places = np.concatenate([across, from_others.reshape(len(prints), -1)], 1)
-    seen = np.isfinite(places).sum(0).clip(1)
-    # A side counts when it is kept to in most cases, by more than a centred structure would wander.
-    lean = np.abs(np.nansum(np.sign(places) * (np.abs(places) > 0.05), 0)) / seen
-    return bool((lean < 0.6).all())
-
-
-def _has_no_upright(prints: Sequence[Fingerprint]) -> bool:
-    """Whether the mean picture looks the same when turned, as skin and cells do and anatomy does not."""
-    thumbnails = torch.stack([each.thumbnail for each in prints])
-    if len(thumbnails) < 2:
-        return False
-    mean = thumbnails.mean(0)
-    change = (mean - mean.rot90()).square().mean() / thumbnails.var(0).mean().clamp(min=1e-6)
-    return bool(change < 0.15 + 4 / len(thumbnails))
