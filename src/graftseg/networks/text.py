@@ -40,7 +40,7 @@ def _load(source: Source) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError as error:
-        raise GraftsegError("A recipe with a [gate] needs a text encoder: pip install 'graftseg[gate]'.") from error
+        raise GraftsegError("A recipe with a [gate] needs a text encoder: pip install transformers") from error
     from huggingface_hub import try_to_load_from_cache
 
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
