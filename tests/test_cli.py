@@ -29,7 +29,8 @@ def test_learn_then_info(run, moles, tmp_path, monkeypatch):
     assert "founds family 'skin'" in err and "left" in err and "validation Dice" in err and "\x1b" not in err
     assert "[b]mole" in out and "[b]mole" in run("info", tmp_path / "m")[1]
     summary = json.loads(run("info", tmp_path / "m", "--json")[1])
-    assert summary["families"] == [{"name": "skin", "experts": ["skin"], "labels": {"1": "[b]mole"}, "parents": {}}]
+    family = {"name": "skin", "experts": ["skin"], "labels": {"1": "[b]mole"}, "parents": {}, "hosts": {}}
+    assert summary["families"] == [family]
     assert summary["experts"][0]["plan"]["steps"] == 2
     assert summary["experts"][0]["bytes"] < 5e6
 
