@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test interop
 
 install: .venv/installed
 
@@ -20,3 +20,11 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q
+
+# Other people's programs read what graftseg writes, and the reverse. Three come from Debian or Ubuntu.
+interop: install
+	command -v dcmdump && command -v dciodvfy && command -v plastimatch || { \
+		sudo=$$(command -v sudo); $$sudo apt-get update && \
+		$$sudo apt-get install --yes --no-install-recommends dcmtk dicom3tools plastimatch; }
+	$(BIN)/pip install --quiet dcmqi slicerio
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -q tests/interop.py

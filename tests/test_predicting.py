@@ -29,7 +29,12 @@ def test_a_mixed_folder_is_routed_and_one_bad_scan_stops_nothing(clinic, heart_s
     ]
     assert cases[1]["labels"] == {"1": "right_ventricle", "2": "myocardium", "3": "left_ventricle"}
     assert "a_broken.nii.gz" in cases[0]["message"]
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["b.nii", "c.png", "manifest.json"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "b.nii",
+        "c.png",
+        "manifest.json",
+        "volumes.csv",
+    ]
     assert np.array_equal(nib.load(tmp_path / "out" / "b.nii").affine, nib.load(heart_scan).affine)
     assert np.array_equal(voxels(tmp_path / "out" / "b.nii"), clinic.predict(heart_scan).mask)
     picture = Image.open(tmp_path / "out" / "c.png")

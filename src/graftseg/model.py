@@ -93,7 +93,7 @@ class Model:
         expert: str | None = None,
         structures: Sequence[str] | None = None,
     ) -> Result:
-        """Segment one scan: a file, a list of its channels' files, or an array.
+        """Segment one scan: a file, a DICOM series' folder or files, a list of its channels' files, or an array.
 
         An array is a picture (H, W) or (H, W, C) or, given `spacing_mm` or `affine`, a volume (X, Y, Z) or
         (X, Y, Z, C) in nibabel's order. `expert` bypasses the router, and `structures` limits the map.
@@ -121,9 +121,10 @@ class Model:
         structures: Sequence[str] | None = None,
         format: str | None = None,
     ) -> list[Outcome]:
-        """Write a label map for every scan in these files and folders, and `manifest.json`, into `out`.
+        """Write a label map for every scan in these files and folders, `manifest.json` and `volumes.csv` into `out`.
 
-        With the `format` "masks", each scan gets a folder with a binary mask for each structure instead.
+        `format` is "nifti", "png", "slicer", "seg", "rtstruct", or "masks": a folder with a binary mask for each
+        structure. Scans that an earlier call has done, with the same model and options, are not done again.
         """
         from graftseg.inference.batch import predict_files
         from graftseg.inference.outputs import Outputs

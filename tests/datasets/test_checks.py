@@ -38,7 +38,7 @@ def test_every_problem_is_listed_at_once_and_only_once(tmp_path):
     add(tmp_path, "truncated").write_bytes(b"\x1f\x8b")
     add(tmp_path, "swapped", mask=noise(*SHAPE))
     add(tmp_path, "channels", ramp(*SHAPE, 2))
-    add(tmp_path, "other").rename(tmp_path / "images/other.nrrd")
+    add(tmp_path, "other").rename(tmp_path / "images/other.mgz")
     save_picture(tmp_path / "images/picture.png", noise(48, 64))
     save_picture(tmp_path / "labels/picture.png", disc().astype(np.uint8))
     visited = []
@@ -50,7 +50,7 @@ def test_every_problem_is_listed_at_once_and_only_once(tmp_path):
         "truncated": "truncated or damaged",
         "swapped": "an image",
         "channels": "2 channels",
-        "other": "NRRD",
+        "other": "MGH",
         "picture": "colour picture",
     }
     assert len(problems) == len(causes) and visited == ["a_good", "b_good"]

@@ -55,7 +55,7 @@ def test_a_file_given_twice_is_one_input(tmp_path):
 
 
 def test_formats_that_are_not_read_are_still_inputs(tmp_path):
-    assert [item.name for item in inputs_of(tmp_path, "a.nrrd", "b.txt")] == ["a"]
+    assert [item.name for item in inputs_of(tmp_path, "a.mgz", "b.txt")] == ["a"]
     assert [item.name for item in find_inputs([tmp_path / "b.txt"])] == ["b"]
 
 

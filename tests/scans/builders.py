@@ -1,4 +1,4 @@
-"""Small NIfTI files and pictures for the tests of reading."""
+"""Small volumes and pictures for the tests of reading."""
 
 import itertools
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 AFFINE = np.array([[1.5, 0, 0, -10], [0, 2, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])
 SHAPE = (6, 5, 4)
@@ -65,3 +66,47 @@ def disc(radius: float = 14, centre: tuple[int, int] = (22, 30)) -> np.ndarray:
     """A round mask in a 48 x 64 picture."""
     rows, columns = np.ogrid[:48, :64]
     return np.hypot(rows - centre[0], columns - centre[1]) < radius
+
+
+def random_affine(seed: int, shear: float = 0) -> np.ndarray:
+    """Any rotation, handedness, spacing and origin. `shear` leans the third axis, as a tilted gantry does."""
+    random = np.random.default_rng(seed)
+    axes = Rotation.from_quat(random.normal(size=4)).as_matrix() * random.choice([-1, 1], 3)
+    axes[:, 2] += shear * axes[:, 1]
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = axes * random.uniform(0.3, 6, 3), random.uniform(-500, 500, 3)
+    return affine
+
+
+def save_itk(path: Path, values: np.ndarray, affine: np.ndarray = AFFINE, compress: bool = False, **notes) -> Path:
+    """(X, Y, Z) or (X, Y, Z, components), written by SimpleITK."""
+    import SimpleITK
+
+    image = SimpleITK.GetImageFromArray(values.swapaxes(0, 2), isVector=values.ndim == 4)
+    lps = np.diag([-1, -1, 1, 1]) @ affine
+    spacing = np.linalg.norm(lps[:3, :3], axis=0)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((lps[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(lps[:3, 3].tolist())
+    for key, value in notes.items():
+        image.SetMetaData(key, str(value))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    SimpleITK.WriteImage(image, path.with_suffix(path.suffix.lower()), compress)
+    return path.with_suffix(path.suffix.lower()).rename(path)
+
+
+def save_slicer(path: Path, layers: np.ndarray, segments: list[tuple], affine: np.ndarray = AFFINE) -> Path:
+    """Each segment is its name, layer and label value; or its name alone, as early releases saved it."""
+    keys = ("Name", "Layer", "LabelValue")
+    notes = {
+        f"Segment{n}_{key}": v for n, segment in enumerate(segments) for key, v in zip(keys, segment, strict=False)
+    }
+    return save_itk(path, layers, affine, compress=True, **notes)
+
+
+def is_in_place(scan, values: np.ndarray, affine: np.ndarray, channel: int = 0) -> bool:
+    """Whether each voxel of the scan has the value that (X, Y, Z) `values` have at its place in the world."""
+    indices = np.vstack([np.indices(scan.geometry.shape).reshape(3, -1), np.ones(values.size)])
+    own = (np.linalg.inv(affine) @ scan.geometry.affine @ indices)[:3]
+    is_on_grid = np.abs(own - own.round()).max() < 0.05 and own.min() > -0.5
+    return is_on_grid and np.array_equal(scan.pixels[channel].ravel(), values[tuple(own.round().astype(int))])

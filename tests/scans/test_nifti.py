@@ -239,7 +239,7 @@ def test_what_cannot_be_a_scan_is_refused_from_its_header(tmp_path, fields, caus
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("a.nrrd", "NRRD is not read"), ("a.DCM", "DICOM is not read"), ("a", "not read"), ("a.nii", "No such")],
+    [("a.mgz", "MGH is not read"), ("a.DCM", "No such"), ("a", "not read"), ("a.nii", "No such")],
 )
 def test_other_formats_and_missing_files_are_named(tmp_path, name, cause):
     with pytest.raises(DataError, match=cause):

@@ -67,11 +67,12 @@ def learn(
 def predict(
     model: ModelFolder,
     inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Scans, or folders of them.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where the masks and manifest.json go.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the masks, manifest.json and volumes.csv go.")],
     expert: ExpertName = None,
     structures: Annotated[str | None, Option(metavar="A,B", help="Only these structures.")] = None,
     form: Annotated[
-        str | None, Option("--format", metavar="masks", help="A binary mask for each structure, not a label map.")
+        str | None,
+        Option("--format", metavar="F", help="nifti, png, masks, seg, rtstruct or slicer.  [default: as the scan]"),
     ] = None,
     device: Device = None,
     threads: Threads = None,

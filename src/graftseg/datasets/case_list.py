@@ -11,10 +11,11 @@ from pathlib import Path
 
 from graftseg.datasets.cases import Case
 from graftseg.datasets.filenames import IMAGE_WORDS, MASK_WORDS, channel_of, file_key, without_word
-from graftseg.datasets.listing import list_scans
+from graftseg.datasets.references import match_references
 from graftseg.datasets.structures import name_key
 from graftseg.errors import DataError
-from graftseg.scans import stem
+from graftseg.scans import Series, Source, stem
+from graftseg.scans.listing import gather_series, list_scans, series_in
 
 DELIMITERS = ",;\t"
 _FILE = "s?(?:path|file|filename|filepath)?"
@@ -81,6 +82,21 @@ def listed_path(text: str, folder: Path) -> Path:
     return next(filter(os.path.exists, spellings), spellings[0])
 
 
+def with_series(case: Case) -> Case:
+    """A listed case with DICOM opened. Of several series in an image's folder, it takes the one that is labelled."""
+    labels = tuple(map(_opened, case.labels))
+    images = []
+    for image in case.images:
+        found = series_in(image) if isinstance(image, Path) and image.is_dir() else []
+        labelled = list(match_references(found, labels)) if len(found) > 1 else found
+        images.append(labelled[0] if len(labelled) == 1 else _opened(image))
+    return replace(case, images=tuple(images), labels=labels)
+
+
+def _opened(source: Source) -> Source:
+    return next(iter(gather_series([source])), source)
+
+
 def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | None:
     """The header is the first row that names both an image and a label column; it shows the delimiter."""
     try:
@@ -111,18 +127,22 @@ def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
     if missing := [path for path in images + labels if not os.path.exists(path)]:  # noqa: PTH110 (never raises)
         raise DataError([f"{path} does not exist. Paths start from the list's folder." for path in missing])
     names = tuple(name for name in masks.values() if name)
-    if not names and labels[0].is_dir():
-        labels = tuple(list_scans(labels[0]))
-        names = tuple(without_word(stem(path), MASK_WORDS) for path in labels)
-        if not labels:
+    sources: tuple[Source, ...] = labels
+    is_titled = bool(names)
+    if not is_titled and labels[0].is_dir():
+        sources = tuple(list_scans(labels[0]))
+        if not sources:
             raise DataError("its label folder holds no mask. Add them, or remove the row.")
+        if not (isinstance(sources[0], Series) and sources[0].path == labels[0]):  # else a label map's slices
+            names = tuple(without_word(stem(path), MASK_WORDS) for path in sources)
     name = cells.get(columns.name, "") if columns.name is not None else ""
     patient = cells[columns.patient] if columns.patient is not None else ""
     patient = " ".join(unicodedata.normalize("NFC", patient).split())
-    return Case(name or default_name(images, labels), images, labels, patient, names)
+    case = with_series(Case(name, images, sources, patient, names, is_titled=is_titled))
+    return replace(case, name=name or default_name(case.images, case.labels))
 
 
-def default_name(images: tuple[Path, ...], labels: tuple[Path, ...]) -> str:
+def default_name(images: tuple[Source, ...], labels: tuple[Source, ...]) -> str:
     """The first image's stem, less a channel number that its mask does not carry."""
     name = stem(images[0])
     numbered = channel_of(name)

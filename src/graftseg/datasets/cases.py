@@ -1,11 +1,12 @@
 """One labelled scan: its files, and its labels once read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from graftseg.scans import Source
 
 LabelMap = NDArray[np.unsignedinteger[Any]]
 
@@ -14,15 +15,17 @@ LabelMap = NDArray[np.unsignedinteger[Any]]
 class Case:
     """`images` are the channels. `labels` is one label map or, with `label_names`, a mask per structure.
 
+    A file of several segments comes once for each name. `is_titled` means that the user gave the names.
     `frame` is set where the files are a time series, of which this case is one frame.
     """
 
     name: str
-    images: tuple[Path, ...]
-    labels: tuple[Path, ...]
+    images: tuple[Source, ...]
+    labels: tuple[Source, ...]
     patient: str = ""
     label_names: tuple[str, ...] = ()
     frame: int | None = None
+    is_titled: bool = False
 
     @property
     def series_name(self) -> str:

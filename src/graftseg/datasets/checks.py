@@ -47,6 +47,7 @@ class _Summary:
     channels: int
     present: tuple[bool, ...]
     fills_corners: bool
+    has_ignored: bool
 
     @property
     def kind(self) -> str:
@@ -89,7 +90,8 @@ def survey(
         values = distinct(labels.values)
         present = tuple(not structure.members.isdisjoint(values) for structure in dataset.structures)
         fills_corners = bool(labels.values[:, [0, 0, -1, -1], [0, -1, 0, -1]].all())
-        summary = _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present, fills_corners)
+        has_ignored = labels.ignored is not None
+        summary = _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present, fills_corners, has_ignored)
         return summary, scan, labels
 
     problems: list[str] = []
@@ -154,6 +156,11 @@ def _notes(dataset: Dataset, summaries: Sequence[_Summary], counts: tuple[int, .
         notes.append(f"Nothing is labelled in {len(empty)} of the cases, such as {empty[0]}.")
     if 2 * sum(summary.fills_corners for summary in summaries) > len(summaries):
         notes.append("Most masks are labelled in all four corners. If that is background, make it 0 (black).")
+    if deep := [summary.case.name for summary in summaries if summary.has_ignored and summary.case.label_names]:
+        notes.append(
+            f"In {len(deep)} of the cases, such as {deep[0]}, voxels lie in too many structures at once, and are "
+            "not learned. Learn fewer structures at a time."
+        )
     if len(dataset.structures) > 1:
         notes += [f"Colour {s.colour} is label {s.value}." for s in dataset.structures if s.colour]
     return notes

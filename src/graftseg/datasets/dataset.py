@@ -10,9 +10,10 @@ from graftseg.datasets.layers import Layers
 from graftseg.datasets.layouts import Layout, find_layout
 from graftseg.datasets.legend import Legend, discover_legend
 from graftseg.datasets.masks import WHITE, read_mask
-from graftseg.datasets.structures import MAX_STRUCTURES, Structure, name_key
+from graftseg.datasets.structures import Structure, name_key
 from graftseg.errors import DataError
-from graftseg.scans import Scan, read_scan
+from graftseg.scans import Scan, holds_segments, read_scan
+from graftseg.scans.limits import MAX_STRUCTURES
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +78,10 @@ def no_labelled_voxel(root: Path) -> str:
 
 def _mask_problems(case: Case) -> list[str]:
     problems: list[str] = []
-    for path in case.labels:
+    for path in dict.fromkeys(case.labels):
         try:
-            read_mask(path, case.frame)
+            if not holds_segments(path):  # those are read onto the image's grid
+                read_mask(path, case.frame)
         except DataError as error:
             problems.extend(error.problems)
     return problems
@@ -87,7 +89,7 @@ def _mask_problems(case: Case) -> list[str]:
 
 def _of_one_kind(cases: tuple[Case, ...], problems: list[str]) -> tuple[Case, ...]:
     is_layered = 2 * sum(bool(case.label_names) for case in cases) > len(cases)
-    usual = "a mask per structure" if is_layered else "one label map"
+    usual = "a mask or a segment per structure" if is_layered else "one label map"
     problems.extend(
         f"{case.labels[0]}: the other cases have {usual}. Label this one in the same way."
         for case in cases

@@ -2,12 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from graftseg.datasets.structures import name_key
 
 IMAGE_WORDS = ("image", "img", "imaging", "scan", "volume")
-MODALITY_WORDS = ("ct", "mr", "mri", "pet")
+MODALITY_WORDS = ("ct", "mr", "mri", "pet", "dicom", "dcm")
 MASK_WORDS = ("mask", "label", "seg", "segmentation", "gt", "groundtruth", "annotation")
 PREDICTION_WORDS = ("pred", "prediction")
 
@@ -29,6 +29,14 @@ def without_word(stem: str, words: Collection[str]) -> str:
     word = f"(?:{'|'.join(words)})s?"
     marker = rf"(?<=.)[\s._-]+{word}$|(?<=\d){word}$|^{word}(?:[\s._-]+(?=.)|(?=\d))"
     return re.sub(marker, "", stem, flags=re.IGNORECASE)
+
+
+def distinct_tails(paths: Sequence[Sequence[str]]) -> list[str]:
+    """Each path's last parts, joined: as few as tell apart all the paths that differ, and as many for each."""
+    keys = [tuple(map(file_key, path)) for path in paths]
+    depths = range(1, max(map(len, keys)) + 1)
+    depth = next(depth for depth in depths if len({key[-depth:] for key in keys}) == len(set(keys)))
+    return ["_".join(path[-depth:]) for path in paths]
 
 
 def channel_of(stem: str) -> tuple[str, int] | None:

@@ -1,4 +1,4 @@
-"""Pairing the images under a folder with their masks, by name."""
+"""Pairing the images under a folder with their masks, by name or by DICOM's references."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,19 +11,22 @@ from graftseg.datasets.filenames import (
     MASK_WORDS,
     MODALITY_WORDS,
     channel_of,
+    distinct_tails,
     file_key,
     is_word,
     without_word,
 )
-from graftseg.datasets.listing import list_scans, subfolders
 from graftseg.datasets.patients import MIN_PATIENTS, infer_patients
+from graftseg.datasets.references import match_references, patients_of
 from graftseg.datasets.structures import name_key
 from graftseg.errors import DataError
-from graftseg.scans import stem
+from graftseg.scans import Series, Source, holds_segments, stem
+from graftseg.scans.listing import list_scans, subfolders
 
 LAYOUTS = (
     "Expected images/ beside masks/ or labels/, nnU-Net's or the Decathlon's layout, masks named like "
-    "X_mask among the images, a folder per case, or a CSV file with image and label columns."
+    "X_mask among the images, a folder per case, DICOM series with SEG or RTSTRUCT files, or a CSV file with "
+    "image and label columns."
 )
 PART_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 
@@ -31,27 +34,65 @@ Parts = tuple[str, ...]
 """What names a file's case: its folders, less those that only say "images" or "masks", then its stem."""
 
 
-def pair_folder(root: Path, problems: list[str]) -> tuple[str, list[Case]]:
+def pair_folder(root: Path, problems: list[str], notes: list[str]) -> tuple[str, list[Case]]:
     """The layout's name and its cases. Files that do not pair are added to `problems`."""
     folders = subfolders(root)
     image_folder = _role_folder(root, folders, IMAGE_WORDS)
     mask_folder = _role_folder(root, folders, MASK_WORDS)
     if image_folder and mask_folder:
         layout = f"{image_folder.name}/ beside {mask_folder.name}/"
-        images = {path: _parts(path, image_folder) for path in list_scans(image_folder)}
-        masks = {path: _parts(path, mask_folder) for path in list_scans(mask_folder)}
+        files = {path: _parts(path, top) for top in (image_folder, mask_folder) for path in _whole(top, problems)}
+        is_mask = {path for path in files if _place(path).is_relative_to(mask_folder) or holds_segments(path)}
     else:
         _refuse_parts(root, folders)
-        files = list_scans(root)
-        is_mask = _masks_among(files, root)
-        images = {path: _parts(path, root) for path in files if path not in is_mask}
-        masks = {path: _parts(path, root) for path in files if path in is_mask}
+        files = {path: _parts(path, root) for path in _whole(root, problems)}
+        is_mask = _masks_among(list(files), root)
         layout = "masks among the images"
+    images = {path: parts for path, parts in files.items() if path not in is_mask}
+    masks = {path: parts for path, parts in files.items() if path in is_mask}
     if not images or not masks:
         found = f"{len(images)} images and {len(masks)} masks"
         raise DataError(f"{root}: found {found}. {LAYOUTS}")
+    referred = _pair_by_reference(images, masks, notes)
     cases = _pair(images, _MaskIndex(masks), problems)
-    return "a mask per structure" if any(case.label_names for case in cases) else layout, cases
+    if referred and not cases:
+        return "DICOM series with segments", referred
+    return "a mask per structure" if any(case.label_names for case in cases) else layout, referred + cases
+
+
+def _whole(folder: Path, problems: list[str]) -> list[Source]:
+    """Its scans and masks, less DICOM files too damaged to show what they belong to."""
+    found = list_scans(folder)
+    faults = {each: each.first.fault for each in found if isinstance(each, Series) and not each.first.series}
+    problems.extend(filter(None, faults.values()))
+    return [source for source in found if not (isinstance(source, Series) and faults.get(source))]
+
+
+def _pair_by_reference(images: dict[Source, Parts], masks: dict[Source, Parts], notes: list[str]) -> list[Case]:
+    """Takes what it pairs out of `images` and `masks`, and with it the unlabelled series of the same studies."""
+    matched = match_references(images, masks)
+    if not matched:
+        return []
+    for mask in (mask for own in matched.values() for mask in own):
+        del masks[mask]
+    names = distinct_tails([images.pop(series) for series in matched])
+    studies, by_name = {series.first.study for series in matched}, _MaskIndex(masks)
+    others = [
+        series
+        for series, parts in images.items()
+        if isinstance(series, Series) and series.first.study in studies
+        if not by_name.named(parts) and not by_name.inside(parts)
+    ]
+    for series in others:
+        del images[series]
+    if others:
+        notes.append(
+            f"No segments refer to {len(others)} other series of these studies, such as {others[0]}: not used."
+        )
+    return [
+        Case(name, (series,), tuple(own), patient)
+        for (series, own), name, patient in zip(matched.items(), names, patients_of(list(matched)), strict=True)
+    ]
 
 
 def _role_folder(root: Path, folders: list[Path], words: tuple[str, ...]) -> Path | None:
@@ -72,16 +113,17 @@ def _refuse_parts(root: Path, folders: list[Path]) -> None:
         raise DataError(f"{root}: it holds several parts. Give one of them: {', '.join(map(str, parts))}.")
 
 
-def _masks_among(files: list[Path], root: Path) -> set[Path]:
-    """Those marked as masks by a name, and those beside a case folder's `ct`, `image` or the like."""
+def _masks_among(files: list[Source], root: Path) -> set[Source]:
+    """Those marked as masks by a name or a header, and those beside a case folder's `ct`, `image` or the like."""
     plain_images = {path for path in files if _is_plain_image(stem(path))}
     case_folders = {path.parent for path in plain_images} - {root}
     return {
         path
         for path in files
-        if any(is_word(name, MASK_WORDS) for name in (*path.relative_to(root).parts[:-1], stem(path)))
+        if any(is_word(name, MASK_WORDS) for name in (*_folders(path, root), stem(path)))
         or without_word(stem(path), MASK_WORDS) != stem(path)
-        or (path.parent in case_folders and path not in plain_images)
+        or (path.parent in case_folders and path not in plain_images and not isinstance(path, Series))
+        or holds_segments(path)
     }
 
 
@@ -89,9 +131,16 @@ def _is_plain_image(name: str) -> bool:
     return is_word(name, IMAGE_WORDS + MODALITY_WORDS)
 
 
-def _parts(path: Path, top: Path) -> Parts:
-    folders = path.relative_to(top).parts[:-1]
-    return (*(name for name in folders if not is_word(name, IMAGE_WORDS + MASK_WORDS)), stem(path))
+def _place(source: Source) -> Path:
+    return source.path if isinstance(source, Series) else source
+
+
+def _folders(source: Source, top: Path) -> Parts:
+    return _place(source).relative_to(top).parts[:-1]
+
+
+def _parts(source: Source, top: Path) -> Parts:
+    return (*(name for name in _folders(source, top) if not is_word(name, IMAGE_WORDS + MASK_WORDS)), stem(source))
 
 
 def _key(parts: Iterable[str]) -> Parts:
@@ -101,22 +150,22 @@ def _key(parts: Iterable[str]) -> Parts:
 class _MaskIndex:
     """Masks by their own name, by the name left without `_mask` or the like, and by their folder."""
 
-    def __init__(self, masks: dict[Path, Parts]) -> None:
+    def __init__(self, masks: dict[Source, Parts]) -> None:
         self.paths = list(masks)
-        self.by_name: dict[Parts, list[Path]] = defaultdict(list)
-        self.by_folder: dict[Parts, list[Path]] = defaultdict(list)
+        self.by_name: dict[Parts, list[Source]] = defaultdict(list)
+        self.by_folder: dict[Parts, list[Source]] = defaultdict(list)
         for path, (*folders, name) in masks.items():
             for variant in {name, without_word(name, MASK_WORDS)}:
                 self.by_name[_key((*folders, variant))].append(path)
             self.by_folder[_key(folders)].append(path)
 
-    def named(self, parts: Parts) -> list[Path]:
+    def named(self, parts: Parts) -> list[Source]:
         """The label maps that carry this image's name."""
         *folders, name = parts
         exact = self.by_name.get(_key(parts))
         return exact or self.by_name.get(_key((*folders, without_word(name, IMAGE_WORDS))), [])
 
-    def inside(self, parts: Parts) -> list[Path]:
+    def inside(self, parts: Parts) -> list[Source]:
         """The masks in the folder of this name."""
         return self.by_folder.get(_key(parts), []) if parts else []
 
@@ -126,10 +175,10 @@ class _Image:
     """The files of one image by channel. More than one file for a channel is a clash."""
 
     parts: Parts
-    channels: dict[int, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    channels: dict[int, list[Source]] = field(default_factory=lambda: defaultdict(list))
 
 
-def _group_channels(files: dict[Path, Parts], masks: _MaskIndex) -> list[_Image]:
+def _group_channels(files: dict[Source, Parts], masks: _MaskIndex) -> list[_Image]:
     """`X_0001` is a channel of X only where X has a mask and `X_0001` has none of its own."""
     images: dict[Parts, _Image] = {}
     for path, parts in files.items():
@@ -142,7 +191,7 @@ def _group_channels(files: dict[Path, Parts], masks: _MaskIndex) -> list[_Image]
     return list(images.values())
 
 
-def _pair(files: dict[Path, Parts], masks: _MaskIndex, problems: list[str]) -> list[Case]:
+def _pair(files: dict[Source, Parts], masks: _MaskIndex, problems: list[str]) -> list[Case]:
     images = _group_channels(files, masks)
     per_folder = Counter(image.parts[:-1] for image in images)
     per_stem = Counter(file_key(image.parts[-1]) for image in images)
@@ -151,7 +200,7 @@ def _pair(files: dict[Path, Parts], masks: _MaskIndex, problems: list[str]) -> l
     patients = infer_patients(
         ["_".join(image.parts[:-1] if by_folder and image.parts[:-1] else image.parts) for image in images]
     )
-    owners: dict[Path, Path] = {}
+    owners: dict[Source, Source] = {}
     cases = []
     for image, patient in zip(images, patients, strict=True):
         folder, name = image.parts[:-1], image.parts[-1]
@@ -171,16 +220,18 @@ def _pair(files: dict[Path, Parts], masks: _MaskIndex, problems: list[str]) -> l
             name = "_".join(image.parts)
         structures = () if is_label_map else tuple(without_word(stem(path), MASK_WORDS) for path in found)
         cases.append(Case(name, paths, tuple(found), patient, structures))
-    problems.extend(
-        f"{path}: this mask has no image. Add the image under the same name, or remove the mask."
-        for path in masks.paths
-        if path not in owners
-    )
+    problems.extend(_orphan(path) for path in masks.paths if path not in owners)
     return cases
 
 
+def _orphan(mask: Source) -> str:
+    if isinstance(mask, Series) and mask.has_segments:
+        return f"{mask}: no one series here is the one that it refers to. Add that, or pair them in a CSV file."
+    return f"{mask}: this mask has no image. Add the image under the same name, or remove the mask."
+
+
 def _fault(
-    image: _Image, paths: tuple[Path, ...], masks: list[Path], is_label_map: bool, owners: dict[Path, Path]
+    image: _Image, paths: tuple[Source, ...], masks: list[Source], is_label_map: bool, owners: dict[Source, Source]
 ) -> str | None:
     if clash := next((files for files in image.channels.values() if len(files) > 1), None):
         return f"{clash[0]}: {clash[1].name} has the same stem. Remove or rename one of them."

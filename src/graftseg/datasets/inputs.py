@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graftseg.datasets.filenames import channel_of, file_key
-from graftseg.datasets.listing import list_scans
+from graftseg.datasets.filenames import channel_of, distinct_tails, file_key
 from graftseg.errors import DataError
-from graftseg.scans import is_picture_name, stem
+from graftseg.scans import Series, Source, holds_segments, is_picture_name, stem
+from graftseg.scans.formats import READ
+from graftseg.scans.listing import gather_series, list_files
 
 MAX_CHANNEL_FILES = 8
 
 
 @dataclass(frozen=True)
 class Input:
-    """The files of one scan, a channel each, and a stem for its output that no other input has."""
+    """The files or series of one scan, a channel each, and a stem for its output that no other input has."""
 
-    paths: tuple[Path, ...]
+    paths: tuple[Source, ...]
     name: str
 
     def separately(self) -> list["Input"]:
@@ -32,7 +33,7 @@ class Input:
 def find_inputs(paths: Sequence[Path], skipped: Path | None = None) -> list[Input]:
     """Every scan in these files and folders: in the order given, and sorted within a folder.
 
-    The folder `skipped` is passed over.
+    The folder `skipped` is passed over, and so are files of segments.
     """
     files: dict[Path, Path] = {}
     problems: list[str] = []
@@ -40,22 +41,23 @@ def find_inputs(paths: Sequence[Path], skipped: Path | None = None) -> list[Inpu
         try:
             if not os.path.exists(path):  # noqa: PTH110 (never raises)
                 raise DataError(f"{path}: no such file or folder.")
-            for file in list_scans(path) if path.is_dir() else [path]:
+            for file in list_files(path) if path.is_dir() else [path]:
                 place = file.parent.resolve() / file.name
                 if not (skipped and place.is_relative_to(skipped.resolve())):
                     files.setdefault(place, file)
         except DataError as error:
             problems.extend(error.problems)
-    if not files and not problems:
+    scans = [source for source in gather_series(list(files.values())) if not holds_segments(source)]
+    if not scans and not problems:
         where = ", ".join(map(str, paths)) or "No input was given"
-        problems.append(f"{where}: no scan found. Give NIfTI, PNG, JPEG, TIFF or BMP files, or folders of them.")
+        problems.append(f"{where}: no scan found. Give {READ} images, or folders of them.")
     if problems:
         raise DataError(problems)
-    return _uniquely_named(_grouped(list(files.values())))
+    return _uniquely_named(_grouped(scans))
 
 
-def _grouped(files: list[Path]) -> list[Input]:
-    runs: dict[tuple[Path, str, str], dict[int, Path]] = defaultdict(dict)
+def _grouped(files: list[Source]) -> list[Input]:
+    runs: dict[tuple[Path, str, str], dict[int, Source]] = defaultdict(dict)
     for path in files:
         if numbered := channel_of(stem(path)):
             runs[path.parent, numbered[0], path.name[len(stem(path)) :]][numbered[1]] = path
@@ -70,7 +72,7 @@ def _grouped(files: list[Path]) -> list[Input]:
     return list(dict.fromkeys(cases.get(path) or Input((path,), stem(path)) for path in files))
 
 
-def _are_channels(run: dict[int, Path], lengths_in_folder: set[int]) -> bool:
+def _are_channels(run: dict[int, Source], lengths_in_folder: set[int]) -> bool:
     """Channels count from 0 without a gap, and are few. Pictures are frames unless all runs are as long."""
     if sorted(run) != list(range(len(run))) or len(run) > MAX_CHANNEL_FILES:
         return False
@@ -78,24 +80,30 @@ def _are_channels(run: dict[int, Path], lengths_in_folder: set[int]) -> bool:
 
 
 def _uniquely_named(inputs: list[Input]) -> list[Input]:
-    """Inputs that share a stem get their folder's name in front or, in one folder, a number behind."""
-    folders: dict[str, set[Path]] = defaultdict(set)
+    """Inputs that share a stem get their folders' names in front or, in one folder, a number behind."""
+    namesakes: dict[str, list[Input]] = defaultdict(list)
     for item in inputs:
-        folders[file_key(item.name)].add(item.paths[0].parent)
+        namesakes[file_key(item.name)].append(item)
+    longer: dict[Input, str] = {}
+    for same in (same for same in namesakes.values() if len(same) > 1):
+        longer.update(zip(same, distinct_tails([(*_folders(item.paths[0]), item.name) for item in same]), strict=True))
     counts = Counter(key for item in inputs for key in _output_keys(item))
     taken = {key for key, count in counts.items() if count == 1}
     named = []
     for item in inputs:
         if any(counts[key] > 1 for key in _output_keys(item)):
-            name = item.name
-            if len(folders[file_key(name)]) > 1:
-                name = f"{item.paths[0].parent.resolve().name}_{name}"
+            name = longer.get(item, item.name)
             names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
             choices = (replace(item, name=choice) for choice in names)
             item = next(choice for choice in choices if taken.isdisjoint(_output_keys(choice)))
             taken |= _output_keys(item)
         named.append(item)
     return named
+
+
+def _folders(source: Source) -> tuple[str, ...]:
+    place = source.path.resolve().parent if isinstance(source, Series) else source.parent.resolve()
+    return place.parts[1:]
 
 
 def _output_keys(item: Input) -> set[str]:

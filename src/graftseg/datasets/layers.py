@@ -1,4 +1,4 @@
-"""Data sets with one binary mask per structure, as TotalSegmentator writes them.
+"""Data sets with one binary mask per structure, as TotalSegmentator writes them, or one named segment.
 
 Masks may overlap. So that none has to be read beforehand, every combination of up to `depth` structures
 has a value from the start: structure i alone is i + 1, and then come the pairs, the triples and so on.
@@ -6,16 +6,21 @@ has a value from the start: structure i alone is i + 1, and then come the pairs,
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.masks import read_mask
-from graftseg.datasets.structures import MAX_STRUCTURES, Structure, name_key
+from graftseg.datasets.segmented import draw_segments
+from graftseg.datasets.structures import Structure, name_key
 from graftseg.errors import DataError
-from graftseg.scans import Scan, align
+from graftseg.scans import Scan, Source
+from graftseg.scans.alignment import align_binary
+from graftseg.scans.limits import MAX_STRUCTURES
 
 MAX_COMBINATIONS = 4096
 """Deeper overlaps get values while there are no more than this many. Pairs always do."""
@@ -53,34 +58,43 @@ class Layers:
         """Voxels in more structures than any value holds are marked as ignored."""
         too_deep = len(self.combinations)
         values = np.zeros(scan.geometry.shape, np.min_scalar_type(too_deep))
-        drawn = [False] * len(self.keys)
-        problems: list[str] = []
+        names: dict[Source, list[str]] = defaultdict(list)
         for path, name in zip(case.labels, case.label_names, strict=True):
-            place = self.keys.index(name_key(name))
+            names[path].append(name)
+        drawn: dict[int, Source] = {}
+        problems: list[str] = []
+        for path, own in names.items():
             try:
-                mask = read_mask(path, case.frame)
-                if sum(code > 0 for code in mask.found) > 1:
-                    raise DataError(
-                        f"{path}: taken as the mask of {name!r}, but it holds several labels. "
-                        "Make it binary or, if it is a label map, give it the name of its image."
-                    )
-                if drawn[place]:
-                    raise DataError(f"{path}: this case has another mask of {name!r}. Keep one of them.")
-                inside = align((mask.codes > 0).view(np.uint8), mask.grid, scan, path).view(np.bool_)
+                for name, inside in draw_segments(path, own, scan) or _binary_mask(path, own, case.frame, scan):
+                    place = self.keys.index(name_key(name))
+                    if drawn.setdefault(place, path) != path:
+                        raise DataError(f"{path}: this case has another mask of {name!r}. Keep one of them.")
+                    before, where = np.unique(values[inside], return_inverse=True)
+                    after = [self._joined(value, place) for value in before.tolist()]
+                    values[inside] = np.array(after, values.dtype)[where]
             except DataError as error:
                 problems.extend(error.problems)
-                continue
-            drawn[place] = True
-            before, where = np.unique(values[inside], return_inverse=True)
-            after = [self._joined(value, place) for value in before.tolist()]
-            values[inside] = np.array(after, values.dtype)[where]
         if problems:
             raise DataError(problems)
         ignored = values == too_deep
-        return Labels(values * ~ignored, ignored if ignored.any() else None, tuple(drawn))
+        is_drawn = tuple(place in drawn for place in range(len(self.keys)))
+        return Labels(values * ~ignored, ignored if ignored.any() else None, is_drawn)
 
     def _joined(self, value: int, place: int) -> int:
         too_deep = len(self.combinations)
         if value == too_deep:
             return too_deep
-        return self.values.get(tuple(sorted((*self.combinations[value], place))), too_deep)
+        return self.values.get(tuple(sorted({*self.combinations[value], place})), too_deep)
+
+
+def _binary_mask(
+    path: Source, names: Sequence[str], frame: int | None, scan: Scan
+) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+    mask = read_mask(path, frame)
+    if sum(code > 0 for code in mask.found) > 1:
+        raise DataError(
+            f"{path}: taken as the mask of {names[0]!r}, but it holds several labels. "
+            "Make it binary or, if it is a label map, give it the name of its image."
+        )
+    inside = align_binary(mask.codes > 0, mask.grid, scan, path)
+    return ((name, inside) for name in names)

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graftseg.datasets.case_list import is_case_list, read_case_list
+from graftseg.datasets.case_list import is_case_list, read_case_list, with_series
 from graftseg.datasets.cases import Case
 from graftseg.datasets.declaration import Declaration, read_declaration
 from graftseg.datasets.filenames import file_key
 from graftseg.datasets.folders import LAYOUTS, pair_folder
-from graftseg.datasets.listing import entries, list_scans
 from graftseg.datasets.patients import infer_patients
+from graftseg.datasets.segmented import with_segment_names
 from graftseg.errors import DataError
-from graftseg.scans import count_frames, read_raster
+from graftseg.scans import Series, count_frames, read_raster
+from graftseg.scans.listing import entries, list_scans
 
 DECLARATION = "dataset.json"
 CASE_LIST = "cases.csv"
@@ -53,9 +54,9 @@ def find_layout(path: Path, problems: list[str]) -> Layout:
         name, cases = declaration.layout or "Decathlon", _existing(declaration.cases, problems)
         notes = _unlisted(declaration.cases, root) if cases else []
     else:
-        name, cases = pair_folder(root, problems)
+        name, cases = pair_folder(root, problems, notes)
         name = declaration.layout or name
-    cases = _with_patients(_distinct(cases, problems))
+    cases = with_segment_names(_with_patients(_distinct(cases, problems)), declaration.structures, problems, notes)
     frames = tuple(frame for case in cases for frame in _frames(case, notes))
     return Layout(root, name, declaration, frames, tuple(notes))
 
@@ -63,16 +64,19 @@ def find_layout(path: Path, problems: list[str]) -> Layout:
 def _existing(cases: Sequence[Case], problems: list[str]) -> list[Case]:
     kept = []
     for case in cases:
-        missing = [path for path in case.images + case.labels if not os.path.exists(path)]  # noqa: PTH110
+        missing = [path for path in case.images + case.labels if isinstance(path, Path) and not os.path.exists(path)]  # noqa: PTH110
         problems.extend(f"{path}: listed in {DECLARATION}, but missing. Add it, or unlist it." for path in missing)
-        if not missing:
-            kept.append(case)
+        try:
+            kept += [] if missing else [with_series(case)]
+        except DataError as error:
+            problems.extend(error.problems)
     return kept
 
 
 def _unlisted(cases: Sequence[Case], root: Path) -> list[str]:
     folder, listed = root / "imagesTr", {path for case in cases for path in case.images}
-    others = [path for path in list_scans(folder) if path not in listed] if folder.is_dir() else []
+    found = list_scans(folder) if folder.is_dir() else []
+    others = [each for each in found if (each.path if isinstance(each, Series) else each) not in listed]
     if not others:
         return []
     return [f"{DECLARATION} does not list {len(others)} of the images, such as {others[0].name}: not used."]
@@ -97,8 +101,8 @@ def _with_patients(cases: list[Case]) -> list[Case]:
 
 def _frames(case: Case, notes: list[str]) -> list[Case]:
     """A series with a 4D label map gives a case per frame. Empty frames are those that nobody drew."""
-    count = count_frames(case.labels[0])
-    if count == 1 or case.label_names or len(case.images) > 1 or count_frames(case.images[0]) != count:
+    count = 1 if case.label_names else count_frames(case.labels[0])
+    if count == 1 or len(case.images) > 1 or count_frames(case.images[0]) != count:
         return [case]
     try:
         drawn = [index for index, frame in enumerate(read_raster(case.labels[0]).values) if frame.any()]

@@ -5,7 +5,6 @@ A code is the label value or grey level itself, or `COLOUR` plus a packed RGB co
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from numpy.typing import NDArray
 
 from graftseg.datasets.cases import LabelMap
 from graftseg.datasets.soft_masks import NOISE, has_flat_levels, soft_colour, soft_foreground
-from graftseg.datasets.structures import MAX_LABEL_VALUE, MAX_STRUCTURES
+from graftseg.datasets.structures import MAX_LABEL_VALUE
 from graftseg.errors import DataError
-from graftseg.scans import NativeGrid, Raster, read_raster
+from graftseg.scans import NativeGrid, Raster, Source, read_raster
+from graftseg.scans.limits import MAX_STRUCTURES
 
 COLOUR = MAX_LABEL_VALUE + 1
 WHITE = 255
@@ -32,14 +32,14 @@ MAX_ROUGHNESS = 0.4
 class Mask:
     """`codes` (Z, Y, X) on the file's own grid, those that are `found` in it, and their palette `indices`."""
 
-    path: Path
+    path: Source
     grid: NativeGrid
     codes: LabelMap
     found: tuple[int, ...]
     indices: Mapping[int, int] = field(default_factory=dict)
 
 
-def read_mask(path: Path, frame: int | None = None) -> Mask:
+def read_mask(path: Source, frame: int | None = None) -> Mask:
     """The mask in a file, or in one `frame` of a series."""
     raster = read_raster(path)
     if raster.native.is_picture:
@@ -75,14 +75,14 @@ def describe(code: int) -> str:
     return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
 
 
-def _not_a_mask(path: Path, reason: str) -> DataError:
+def _not_a_mask(path: Source, reason: str) -> DataError:
     return DataError(
         f"{path}: this looks like an image or a blurred mask, not a label map: {reason}. "
         "Give the mask itself, saved without loss and resized by nearest neighbour only."
     )
 
 
-def _whole_numbers(values: NDArray[Any], path: Path) -> LabelMap:
+def _whole_numbers(values: NDArray[Any], path: Source) -> LabelMap:
     if values.dtype.kind == "f":
         values = np.nan_to_num(values, nan=0)
         rounded = np.rint(values)
@@ -104,7 +104,7 @@ def _whole_numbers(values: NDArray[Any], path: Path) -> LabelMap:
     return np.ascontiguousarray(values, np.min_scalar_type(int(high)))
 
 
-def _checked(path: Path, grid: NativeGrid, codes: LabelMap) -> Mask:
+def _checked(path: Source, grid: NativeGrid, codes: LabelMap) -> Mask:
     """A losslessly saved mask: sharpened if it was blurred, and refused if it is an image."""
     found = distinct(codes)
     top = found[-1]
@@ -131,13 +131,13 @@ def _roughness(codes: LabelMap) -> float:
     return float(np.count_nonzero(inside & (left != right)) / max(int(np.count_nonzero(inside)), 1))
 
 
-def _two_classes(path: Path, grid: NativeGrid, foreground: NDArray[np.bool_], code: int) -> Mask:
+def _two_classes(path: Source, grid: NativeGrid, foreground: NDArray[np.bool_], code: int) -> Mask:
     codes = foreground.astype(np.min_scalar_type(code))
     codes *= code
     return Mask(path, grid, codes, distinct(codes))
 
 
-def _picture_mask(raster: Raster, path: Path) -> Mask:
+def _picture_mask(raster: Raster, path: Source) -> Mask:
     grid, shown = raster.native, _visible(raster)
     if raster.is_lossy and shown.max() == shown.min() < NOISE * WHITE:  # JPEG may lift black a little
         return _two_classes(path, grid, np.zeros(shown.shape[1:], np.bool_), WHITE)

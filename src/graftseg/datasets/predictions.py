@@ -3,16 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from graftseg.datasets.cases import Case, LabelMap
 from graftseg.datasets.dataset import Dataset
 from graftseg.datasets.filenames import MASK_WORDS, PREDICTION_WORDS, file_key, is_word, without_word
 from graftseg.datasets.layers import Layers
 from graftseg.datasets.legend import Legend
-from graftseg.datasets.listing import walk_scans
 from graftseg.datasets.masks import read_mask
 from graftseg.datasets.structures import name_key
 from graftseg.errors import DataError
-from graftseg.scans import Scan, stem
+from graftseg.scans import Scan, find_segments, is_scan_name, stem
+from graftseg.scans.formats import is_dicom
+from graftseg.scans.listing import walk_files
 
 WORDS = MASK_WORDS + PREDICTION_WORDS
 
@@ -24,6 +27,8 @@ def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> L
     if len(label_maps) > 1:
         names = " and ".join(str(path.relative_to(folder)) for path in label_maps[:2])
         raise DataError(f"{folder}: both {names} could be the mask of {case.name}. Keep one of them.")
+    if label_maps and (values := _by_name(dataset, case, scan, label_maps[0])) is not None:
+        return values
     if label_maps:
         legend = coding if isinstance(coding, Legend) else Legend.declared(coding.structures, None)
         return legend.read_foreign(read_mask(label_maps[0], case.frame), scan)
@@ -35,13 +40,35 @@ def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> L
     raise DataError(f"{folder}: no mask for {case.name}. Add it under that name.")
 
 
+def _by_name(dataset: Dataset, case: Case, scan: Scan, path: Path) -> LabelMap | None:
+    """From a file's named segments. None for a label map, as a Slicer file with other names also is."""
+    structures = {name_key(structure.name): structure for structure in dataset.structures if structure.name}
+    segments = find_segments(path)
+    known = [segment for segment in segments or () if name_key(segment.name) in structures]
+    if not known and segments is not None and is_dicom(path):
+        names = ", ".join(segment.name for segment in segments)
+        raise DataError(f"{path}: the data has none of its segments ({names}). Name the data's labels with --label.")
+    if not known:
+        return None
+    if isinstance(dataset.coding, Layers):
+        held = tuple({name_key(s.name): s.name for s in known if name_key(s.name) in dataset.coding.keys}.values())
+        return dataset.coding.read(replace(case, labels=(path,) * len(held), label_names=held), scan).values
+    # A voxel in several segments goes to the smallest, as a tumour's does in a map of liver and tumour.
+    voxels = [(np.flatnonzero(each.draw(scan)), structures[name_key(each.name)]) for each in known]
+    values = np.zeros(scan.geometry.shape, np.min_scalar_type(max(dataset.coding.table.values())))
+    for indices, structure in sorted(voxels, key=lambda pair: (-len(pair[1].members), -len(pair[0]))):
+        inner = (other.members for other in dataset.structures if other.members < structure.members)
+        values.flat[indices] = min(structure.members.difference(*inner) or structure.members)
+    return values
+
+
 def _candidates(case: Case, folder: Path) -> tuple[list[Path], list[Path]]:
     """The label maps named after the case or else after its files; and the files in a folder of its name."""
     name = file_key(case.series_name)
     file_names = {file_key(stem(path)) for path in (case.images[0], *(() if case.label_names else case.labels))}
     named, named_as_files, in_case_folder = [], [], []
     start = len(str(folder / "_")) - 1
-    for found in walk_scans(folder):
+    for found in filter(is_scan_name, walk_files(folder)):
         # This runs for every pair of case and file, so most are ruled out as plain text.
         text = file_key(found[start:])
         if name.rpartition("_")[2] not in text and not any(other in text for other in file_names):

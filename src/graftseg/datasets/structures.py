@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-MAX_STRUCTURES = 1000
 MAX_LABEL_VALUE = 2**24 - 1
 
 

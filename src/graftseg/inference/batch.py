@@ -1,48 +1,80 @@
 """Predicting for files and folders: an output per scan, and a manifest of them all."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 from graftseg.datasets import Input, find_inputs, read_each
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.manifest import MANIFEST, Manifest, Outcome
+from graftseg.inference.colours import colour_of
+from graftseg.inference.ledger import Ledger
+from graftseg.inference.manifest import MANIFEST, Outcome
 from graftseg.inference.outputs import Outputs
 from graftseg.inference.predicting import Predictor
+from graftseg.inference.volumes import VOLUMES, measure
 from graftseg.progress import Progress
-from graftseg.scans import Scan, read_scan
+from graftseg.scans import Scan, Series, files_of, read_scan
 
 
 def predict_files(predictor: Predictor, paths: Sequence[Path], outputs: Outputs, progress: Progress) -> list[Outcome]:
-    """One bad scan does not stop the rest. The next scan is read while this one is segmented."""
-    out = outputs.folder
-    before = Manifest.read(out)
+    """One bad scan does not stop the rest, and one that an earlier run has done is not done again.
+
+    The next scan is read while this one is segmented.
+    """
+    out, ledger = outputs.folder, Ledger(outputs)
     # An output folder inside an input folder holds earlier masks, not scans.
-    skipped = out if before and not any(path.resolve().is_relative_to(out.resolve()) for path in paths) else None
+    skipped = out if ledger.before and not any(path.resolve().is_relative_to(out.resolve()) for path in paths) else None
     inputs = [part for item in find_inputs(paths, skipped) for part in _as_scans(item, predictor)]
     if out.resolve().is_relative_to(predictor.library.model.folder.resolve()):
         raise GraftsegError(f"{out}: this is inside the model, which holds no masks. Choose another --out.")
-    _refuse_overwriting(inputs, outputs, before)
-    earlier = before.masks if before else {}
-    pending = dict.fromkeys([*(before.pending if before else ()), *map(outputs.name, inputs)])
-    outcomes: list[Outcome] = []
+    _refuse_overwriting(inputs, ledger)
+    job, kept = _job(predictor, outputs), 0
 
-    def record() -> None:
-        Manifest(cases=tuple(outcomes), earlier=tuple(earlier.values()), pending=tuple(pending)).write(out)
+    def load(item: Input) -> Outcome | tuple[Scan, str | None]:
+        fingerprint = _fingerprint(job, item)  # first, so that a file that changes meanwhile is done again
+        return ledger.finished(outputs.name(item), fingerprint) or (read_scan(item.paths), fingerprint)
 
-    record()
+    ledger.open(map(outputs.name, inputs))
     try:
         with progress.task("Predicting") as update:
-            scans = read_each(lambda item: read_scan(item.paths), inputs, 1)
-            for item, scan in zip(inputs, scans, strict=True):
-                outcomes.append(_outcome(predictor, item, scan, outputs))
-                del pending[outputs.name(item)]
-                if earlier.pop(outputs.name(item), None) and outcomes[-1].output is None:
-                    outputs.remove(item)  # it would pass for this run's
-                update(len(outcomes) / len(inputs), f"{len(outcomes)} of {len(inputs)} scans")
+            for item, loaded in zip(inputs, read_each(load, inputs, 1), strict=True):
+                kept += isinstance(loaded, Outcome)
+                outcome = loaded if isinstance(loaded, Outcome) else _outcome(predictor, item, loaded, ledger)
+                ledger.finish(outputs.name(item), outcome.model_copy(update=_origin(item)))
+                update(len(ledger.cases) / len(inputs), f"{len(ledger.cases)} of {len(inputs)} scans")
     finally:
-        record()
-    return outcomes
+        ledger.close()
+    if kept:
+        progress.say(f"Kept {kept} of the masks as an earlier run made them, from the same scans, model and options.")
+    return ledger.cases
+
+
+def _job(predictor: Predictor, outputs: Outputs) -> bytes:
+    """All that a scan's output depends on, besides the scan."""
+    experts = [file.sha256 for file in predictor.library.model.manifest.experts]
+    chosen = predictor.expert and predictor.expert.name
+    return ascii((version("graftseg"), experts, chosen, sorted(predictor.wanted), outputs.form)).encode()
+
+
+def _fingerprint(job: bytes, item: Input) -> str | None:
+    """By content, since copying changes a file's time, and some edits keep both that and its size."""
+    digest = hashlib.sha256(job)
+    try:
+        for path in (path for source in item.paths for path in files_of(source)):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    except OSError:
+        return None  # reading the scan reports it
+    return digest.hexdigest()
+
+
+def _origin(item: Input) -> dict[str, object]:
+    source = item.paths[0]
+    if isinstance(source, Series):
+        return {"input": str(source.path), "series": source.first.series_number}
+    return {"input": str(source)}
 
 
 def _as_scans(item: Input, predictor: Predictor) -> list[Input]:
@@ -59,28 +91,30 @@ def _as_scans(item: Input, predictor: Predictor) -> list[Input]:
     return [item] if len(route.frames) == 1 else item.separately()
 
 
-def _refuse_overwriting(inputs: Sequence[Input], outputs: Outputs, before: Manifest | None) -> None:
-    """Only what `predict` itself wrote may be replaced, and not once somebody has corrected it."""
-    files = [path.resolve() for item in inputs for path in item.paths]
+def _refuse_overwriting(inputs: Sequence[Input], ledger: Ledger) -> None:
+    files = [path.resolve() for item in inputs for source in item.paths for path in files_of(source)]
     sources = {*files, *(file.parent for file in files)}
-    ours, written = ({MANIFEST, *before.pending}, before.masks) if before else (set(), {})
-    for name in (MANIFEST, *map(outputs.name, inputs)):
-        target = outputs.folder / name
+    for name in (MANIFEST, VOLUMES, *map(ledger.outputs.name, inputs)):
+        target = ledger.outputs.folder / name
         if target.resolve() in sources:
             raise GraftsegError(f"{target}: a mask would overwrite this input. Choose another --out.")
-        if target.exists() and name not in ours and not (name in written and outputs.is_as_left(written[name])):
+        if not ledger.may_replace(name):
             raise GraftsegError(
                 f"{target}: not as an earlier `predict` left it, and would be overwritten. Choose another --out."
             )
 
 
-def _outcome(predictor: Predictor, item: Input, scan: Scan | DataError, outputs: Outputs) -> Outcome:
-    source = str(item.paths[0])
+def _outcome(predictor: Predictor, item: Input, loaded: tuple[Scan, str | None] | DataError, ledger: Ledger) -> Outcome:
+    source, outputs, output, masks = str(item.paths[0]), ledger.outputs, None, {}
     try:
-        if isinstance(scan, DataError):
-            raise scan
+        if isinstance(loaded, DataError):
+            raise loaded
+        scan, fingerprint = loaded
+        outputs.check(scan, item)
         result = predictor.predict(scan)
-        output, masks = (outputs.name(item), outputs.write(result, item)) if result.status == "ok" else (None, {})
+        if result.status == "ok":
+            ledger.begin(output := outputs.name(item))
+            masks = outputs.write(result, item)
     except DataError as error:
         return Outcome(input=source, status="error", message=str(error))
     return Outcome(
@@ -95,4 +129,7 @@ def _outcome(predictor: Predictor, item: Input, scan: Scan | DataError, outputs:
         message=result.message,
         sha256=output and outputs.checksum(output),
         masks=masks,
+        colours={name: "#" + bytes(colour_of(name)).hex() for name in result.labels.values()},
+        volumes=measure(result),
+        fingerprint=fingerprint,
     )

@@ -18,11 +18,13 @@ class Prediction:
     """A map and, for each of the data's structures, the values in it that count as that.
 
     `overlaps` has the whole mask of each value whose structure was learned as overlapping another.
+    `nested` has the places of each inner and outer structure of the data that the model nests.
     """
 
     voxels: LabelMap
     counted: Sequence[Collection[int]]
     overlaps: Mapping[int, Mask] = field(default_factory=dict)
+    nested: Sequence[tuple[int, int]] = ()
 
 
 def counted_as(
@@ -44,11 +46,21 @@ def counted_as(
     return [[v for v, found in nearest.items() if found and found.members <= s.members] for s in structures]
 
 
+def nested_pairs(names: Sequence[str], parents: Mapping[str, str]) -> list[tuple[int, int]]:
+    places = {name_key(name): place for place, name in enumerate(names)}
+    pairs = ((name_key(inner), name_key(outer)) for inner in parents for outer in ancestors(inner, parents))
+    return [(places[inner], places[outer]) for inner, outer in pairs if inner in places and outer in places]
+
+
 def mask_pairs(
     predicted: Prediction, labels: Labels, structures: Sequence[Structure]
 ) -> Iterator[tuple[int, Mask, Mask]]:
     """Index, prediction and reference of each structure that the case was labelled for, less ignored voxels."""
-    for index, (values, structure) in enumerate(zip(predicted.counted, structures, strict=True)):
+    counted = [set(values) for values in predicted.counted]
+    for inner, outer in predicted.nested:
+        if _is_drawn_inside(structures[inner], structures[outer], labels):
+            counted[outer].update(predicted.counted[inner])
+    for index, (values, structure) in enumerate(zip(counted, structures, strict=True)):
         if labels.drawn[index]:
             mask = _among(predicted.voxels, values)
             for value in predicted.overlaps.keys() & values:
@@ -56,6 +68,15 @@ def mask_pairs(
             if labels.ignored is not None:
                 mask &= ~labels.ignored
             yield index, mask, _among(labels.values, structure.members)
+
+
+def _is_drawn_inside(inner: Structure, outer: Structure, labels: Labels) -> bool:
+    """With a mask or a segment for each, only the case itself shows whether the liver's includes its tumours."""
+    shared = inner.members & outer.members
+    if not shared:
+        return False
+    own = labels.values[_among(labels.values, inner.members)]
+    return bool(2 * np.count_nonzero(_among(own, shared)) >= len(own))
 
 
 def _among(labels: LabelMap, values: Collection[int]) -> Mask:

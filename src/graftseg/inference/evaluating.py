@@ -9,11 +9,12 @@ import numpy as np
 
 from graftseg.datasets import Case, Dataset, name_key, read_each, read_prediction
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.comparing import Prediction, counted_as, mask_pairs
+from graftseg.inference.comparing import Prediction, counted_as, mask_pairs, nested_pairs
 from graftseg.inference.manifest import Manifest
 from graftseg.metrics import Evaluation, score
 from graftseg.progress import Progress
 from graftseg.scans import Scan, stem
+from graftseg.scans.writing import is_segments_name
 from graftseg.store.records import Expert
 
 if TYPE_CHECKING:  # scoring a folder of masks needs no torch
@@ -45,7 +46,8 @@ def evaluate_model(predictor: "Predictor", dataset: Dataset, tolerance_mm: float
         if result.voxels is None:
             raise DataError(f"unrecognized. {result.message}")
         overlaps = {value: result.layer(name) for value, name in result.labels.items() if name in overlapping}
-        return Prediction(result.voxels, counted_as(dataset.structures, names, result.labels, result.parents), overlaps)
+        counted = counted_as(dataset.structures, names, result.labels, result.parents)
+        return Prediction(result.voxels, counted, overlaps, nested_pairs(names, result.parents))
 
     return _evaluate(dataset, scored, predicted, tolerance_mm, progress)
 
@@ -56,14 +58,15 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
     is_named = all(structure.name for structure in dataset.structures)
     manifest = Manifest.read(folder) if is_named else None
     written = manifest.masks if manifest else {}
-    outcomes = {stem(Path(name)): outcome for name, outcome in written.items() if not outcome.masks}
+    label_maps = {Path(name): outcome for name, outcome in written.items() if not outcome.masks}
+    outcomes = {stem(path): outcome for path, outcome in label_maps.items() if not is_segments_name(path)}
 
     def stored(case: Case, scan: Scan) -> Prediction:
         voxels = read_prediction(dataset, case, scan, folder)
         if outcome := outcomes.get(case.name):
             counted = counted_as(dataset.structures, names, outcome.labels, outcome.parents)
             if any(counted):
-                return Prediction(voxels, counted)
+                return Prediction(voxels, counted, nested=nested_pairs(names, outcome.parents))
         return Prediction(voxels, [structure.members for structure in dataset.structures])
 
     evaluation = _evaluate(dataset, names, stored, tolerance_mm, progress)

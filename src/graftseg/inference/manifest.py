@@ -1,21 +1,36 @@
 """`manifest.json`: what became of each input of a `predict`, and which files in its folder are ours."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from graftseg.errors import GraftsegError
+from graftseg.errors import DataError, GraftsegError
 from graftseg.recipes import Frozen
+from graftseg.scans.writing import write_whole
 
 MANIFEST = "manifest.json"
+JOURNAL = ".manifest.journal"
+
+
+class Volume(Frozen):
+    """`volume_ml` is what has the label in the map. `whole_ml` adds what is nested in it, or took its voxels."""
+
+    structure: str
+    label: int
+    frame: int | None
+    volume_ml: float
+    whole_ml: float
 
 
 class Outcome(Frozen):
     """`output` is relative to the manifest's folder, and `sha256` is its checksum. The rest is as in `Result`.
 
     Where `output` is a folder, `masks` has each structure's file in it, relative to the manifest's folder too.
+    `series` is the number of a DICOM series. `fingerprint` sums up the release, model, options and input.
     """
 
     input: str
@@ -29,35 +44,67 @@ class Outcome(Frozen):
     message: str | None = None
     sha256: str | None = None
     masks: dict[str, str] = Field(default_factory=dict)
+    colours: dict[str, str] = Field(default_factory=dict)
+    volumes: tuple[Volume, ...] = ()
+    series: int | None = None
+    fingerprint: str | None = None
+
+
+class Step(Frozen):
+    """A line of the journal, which spares rewriting the manifest for each scan: an output is begun, or finished."""
+
+    name: str
+    outcome: Outcome | None = None
+
+    def append(self, folder: Path) -> None:
+        with _writing(folder), (folder / JOURNAL).open("a") as journal:
+            journal.write(json.dumps(self.model_dump()) + "\n")
 
 
 class Manifest(Frozen):
     """`cases` are the latest run's, and `earlier` the masks that runs before it left in the folder.
 
-    `pending` names the outputs of a run that is under way, or was killed.
+    `pending` names the outputs that a run has yet to finish, and `begun` those that it may have replaced already.
     """
 
     cases: tuple[Outcome, ...]
     earlier: tuple[Outcome, ...] = ()
     pending: tuple[str, ...] = ()
+    begun: tuple[str, ...] = ()
+    volumes_sha256: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
-        """None unless `predict` has written to this folder."""
+        """None unless `predict` has written to this folder. What a killed run had finished counts as `earlier`."""
         try:
-            return cls.model_validate(json.loads((folder / MANIFEST).read_bytes()))
+            manifest = cls.model_validate(json.loads((folder / MANIFEST).read_bytes()))
         except (OSError, ValueError):
             return None
+        earlier, begun = {outcome.output: outcome for outcome in manifest.earlier}, set(manifest.begun)
+        # The last line may be cut short.
+        with suppress(OSError, ValueError), (folder / JOURNAL).open("rb") as journal:
+            for step in (Step.model_validate(json.loads(line)) for line in journal):
+                if step.outcome:
+                    earlier[step.name] = step.outcome
+                    begun.discard(step.name)
+                else:
+                    begun.add(step.name)
+        return manifest.model_copy(update={"earlier": tuple(earlier.values()), "begun": tuple(begun)})
 
     @property
     def masks(self) -> dict[str, Outcome]:
         return {outcome.output: outcome for outcome in (*self.earlier, *self.cases) if outcome.output}
 
     def write(self, folder: Path) -> None:
-        partial = folder / f".{MANIFEST}.partial"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(self.model_dump(), indent=1))
-            partial.replace(folder / MANIFEST)
-        except OSError as error:
-            raise GraftsegError(f"{folder}: cannot be written to ({error.strerror}). Choose another --out.") from error
+        with _writing(folder):
+            write_whole(json.dumps(self.model_dump(), indent=1).encode(), folder / MANIFEST)
+            (folder / JOURNAL).unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, DataError) as error:
+        cause = getattr(error.__cause__ or error, "strerror", error)
+        raise GraftsegError(f"{folder}: cannot be written to ({cause}). Choose another --out.") from error

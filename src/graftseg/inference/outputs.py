@@ -1,4 +1,4 @@
-"""What `predict` writes for one scan: a label map, or a folder with a binary mask for each structure."""
+"""What `predict` writes for one scan: a label map, a file of segments, or a folder of binary masks."""
 
 import hashlib
 import re
@@ -9,11 +9,13 @@ from tempfile import TemporaryDirectory
 
 from graftseg.datasets import Input
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.manifest import MANIFEST, Outcome
+from graftseg.inference.manifest import MANIFEST
 from graftseg.inference.result import Result
-from graftseg.scans import is_scan_name, label_suffix, write_labels
+from graftseg.inference.volumes import VOLUMES
+from graftseg.scans import Scan, is_scan_name, label_suffix, write_labels
+from graftseg.scans.writing import FORMAT_ENDINGS, PARTIAL, check_writable
 
-FORMATS = ("masks",)
+FORMATS = (*FORMAT_ENDINGS, "masks")
 
 _LONGEST_NAME = 48  # characters, of up to four bytes each
 _RESERVED = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)  # devices, to Windows
@@ -24,14 +26,19 @@ class Outputs:
 
     def __init__(self, folder: Path, form: str | None) -> None:
         if form not in (None, *FORMATS):
-            raise GraftsegError(f"--format is '{form}'. Give {' or '.join(FORMATS)}, or leave it out for label maps.")
-        self.folder, self._has_masks = folder, form == "masks"
+            raise GraftsegError(f"--format is '{form}'. Give one of {', '.join(FORMATS)}, or leave it out.")
+        self.folder, self.form, self._has_masks = folder, form, form == "masks"
 
     def name(self, item: Input) -> str:
         if not self._has_masks:
-            return item.name + label_suffix(item.paths[0])
-        is_usable = item.name.strip(". ") and item.name.casefold() != MANIFEST
+            return item.name + (FORMAT_ENDINGS[self.form] if self.form else label_suffix(item.paths[0]))
+        is_usable = item.name.strip(". ") and item.name.casefold() not in (MANIFEST, VOLUMES)
         return item.name if is_usable else f"_{item.paths[0].name}"
+
+    def check(self, scan: Scan, item: Input) -> None:
+        """Refuse a scan that the format cannot hold, before time goes into segmenting it."""
+        if not self._has_masks:
+            check_writable(scan, self.folder / self.name(item))
 
     def write(self, result: Result, item: Input) -> dict[str, str]:
         """In place of an earlier output, once it is whole. Returns each structure's file, where they have one each."""
@@ -41,10 +48,10 @@ class Outputs:
             return {}
         files = {name: stem + suffix for name, stem in file_stems(result.labels.values()).items()}
         try:
-            with TemporaryDirectory(".partial", ".", self.folder) as staging:
+            with TemporaryDirectory(PARTIAL, ".", self.folder) as staging:
                 for name, file in files.items():
                     write_labels(result.layer(name), result.scan, Path(staging, file))
-                self.remove(item)
+                self.remove(target.name)
                 target.mkdir(exist_ok=True)
                 for file in files.values():
                     Path(staging, file).replace(target / file)
@@ -52,8 +59,8 @@ class Outputs:
             raise DataError(f"{target}: cannot be written ({error.strerror}).") from error
         return {name: f"{target.name}/{file}" for name, file in files.items()}
 
-    def remove(self, item: Input) -> None:
-        target = self.folder / self.name(item)
+    def remove(self, name: str) -> None:
+        target = self.folder / name
         if not target.is_dir():
             target.unlink(missing_ok=True)
             return
@@ -62,9 +69,6 @@ class Outputs:
                 file.unlink()
         with suppress(OSError):  # it may hold a file manager's hidden files
             target.rmdir()
-
-    def is_as_left(self, outcome: Outcome) -> bool:
-        return self.checksum(outcome.output or "") == outcome.sha256
 
     def checksum(self, name: str) -> str:
         """A file's, or that of a folder's names and contents."""

@@ -1,5 +1,6 @@
 """What `Model.predict` returns."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets import name_key
-from graftseg.errors import GraftsegError
+from graftseg.errors import DataError, GraftsegError
+from graftseg.inference.colours import colour_of
 from graftseg.inference.drawing import OwnMasks
-from graftseg.scans import Scan, write_labels
+from graftseg.scans import Scan, Segment, write_labels, write_segments
+from graftseg.scans.writing import is_segments_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +57,24 @@ class Result:
         return self.own_masks.mask(known[name_key(name)])
 
     def save(self, path: str | Path) -> None:
-        """Write the label map on the input's grid, as .nii, .nii.gz or .png."""
+        """Write it on the input's grid, in the format that the ending names.
+
+        .nii, .nii.gz, .nrrd, .mha and .png hold the label map. .seg.nrrd (3D Slicer), .seg.dcm (DICOM SEG) and
+        .rtstruct.dcm hold each structure's whole mask, with its name and colour.
+        """
+        path = Path(path)
         if self.voxels is None:
             raise self._no_mask()
-        write_labels(self.voxels, self.scan, Path(path))
+        if not is_segments_name(path):
+            write_labels(self.voxels, self.scan, path)
+            return
+        if self.voxels.ndim > 3:
+            raise DataError(f"{path}: segments hold one frame, but the scan has {len(self.voxels)}. Write NIfTI.")
+        segments = [
+            Segment(name, value, colour_of(name), functools.partial(self.layer, name))
+            for value, name in self.labels.items()
+        ]
+        write_segments(segments, self.scan, path)
 
     def _no_mask(self) -> GraftsegError:
         return GraftsegError(f"There is no mask. {self.message}")

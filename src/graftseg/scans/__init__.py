@@ -1,20 +1,25 @@
 """Scans in one orientation, whatever the file; label maps back on the file's own grid."""
 
 from graftseg.scans.alignment import align
+from graftseg.scans.dicom.series import Series
 from graftseg.scans.formats import (
+    Source,
     count_frames,
+    files_of,
+    find_segments,
+    holds_segments,
     is_picture_name,
     is_scan_name,
-    label_suffix,
     read_raster,
-    read_scan,
     stem,
-    write_labels,
 )
 from graftseg.scans.geometry import Geometry
 from graftseg.scans.limits import MAX_PICTURE_PIXELS, MAX_VOXELS
 from graftseg.scans.raster import NativeGrid, Raster
+from graftseg.scans.reading import read_scan
 from graftseg.scans.scan import Scan
+from graftseg.scans.segments import Segment
+from graftseg.scans.writing import label_suffix, write_labels, write_segments
 
 __all__ = [
     "MAX_PICTURE_PIXELS",
@@ -23,8 +28,14 @@ __all__ = [
     "NativeGrid",
     "Raster",
     "Scan",
+    "Segment",
+    "Series",
+    "Source",
     "align",
     "count_frames",
+    "files_of",
+    "find_segments",
+    "holds_segments",
     "is_picture_name",
     "is_scan_name",
     "label_suffix",
@@ -32,4 +43,5 @@ __all__ = [
     "read_scan",
     "stem",
     "write_labels",
+    "write_segments",
 ]

@@ -1,27 +1,30 @@
 """Putting a mask on the grid of its scan, in world space."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
+from graftseg.scans.geometry import Geometry
 from graftseg.scans.raster import NativeGrid
 from graftseg.scans.scan import Scan
 
 
-def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: Path) -> NDArray[Any]:
+def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: object) -> NDArray[Any]:
     """The (Z, Y, X) `values` of the mask at `path`, moved from `grid` to the scan's by nearest neighbour.
 
     Voxels that the mask does not cover are 0.
     """
     geometry = grid.geometry
+    if geometry.matches(scan.geometry):
+        return np.ascontiguousarray(values)
+    if grid.is_picture and scan.native.has_rows and scan.native.spatial_shape == (*grid.shape[::-1], 1):
+        # A single slice, whose mask was saved with the rows and columns of its file.
+        return np.ascontiguousarray(scan.native.orientation.inward(values.T[..., None])[0])
     if grid.is_picture != scan.is_picture:
         kinds = ("a picture", "a volume") if grid.is_picture else ("a volume", "a picture")
         raise DataError(f"{path}: the mask is {kinds[0]}, but its image is {kinds[1]}. Save both alike.")
-    if geometry.matches(scan.geometry):
-        return np.ascontiguousarray(values)
     if grid.is_picture:
         raise _size_error(grid, scan, path)
     if _shares_indices(grid, scan.native):
@@ -41,7 +44,11 @@ def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: Path) -> NDA
     return moved
 
 
-def _size_error(grid: NativeGrid, scan: Scan, path: Path) -> DataError:
+def align_binary(mask: NDArray[np.bool_], grid: NativeGrid, scan: Scan, path: object) -> NDArray[np.bool_]:
+    return align(mask.view(np.uint8), grid, scan, path).view(np.bool_)
+
+
+def _size_error(grid: NativeGrid, scan: Scan, path: object) -> DataError:
     (height, width), (rows, columns) = grid.shape, scan.native.shape
     advice = (
         "Turn the mask to match the image as a viewer shows it, after any EXIF rotation."
@@ -72,8 +79,21 @@ def _resample(values: NDArray[Any], grid: NativeGrid, scan: Scan) -> NDArray[Any
     from scipy import ndimage
 
     index_map = scan.geometry.index_map(grid.geometry)
+    shift = np.eye(4)
+    shift[:3, 3] = -index_map[:3, 3].round()
+    if grid.geometry.matches(Geometry(grid.geometry.shape, scan.geometry.affine @ shift)):
+        return _pasted(values, shift[:3, 3].astype(int), scan.geometry.shape)
     # "grid-constant" lets the outermost voxels reach their full extent; "constant" stops at their centres.
     moved: NDArray[Any] = ndimage.affine_transform(
         values, index_map, output_shape=scan.geometry.shape, order=0, mode="grid-constant"
     )
     return moved
+
+
+def _pasted(values: NDArray[Any], corner: NDArray[np.int_], shape: tuple[int, ...]) -> NDArray[Any]:
+    """A mask that was only cropped or padded, as segments are, needs no resampling."""
+    pasted = np.zeros(shape, values.dtype)
+    low, high = corner.clip(0, shape), (corner + values.shape).clip(0, shape)
+    if (low < high).all():
+        pasted[tuple(map(slice, low, high))] = values[tuple(map(slice, low - corner, high - corner))]
+    return pasted

@@ -1,39 +1,34 @@
-"""Reading and writing by a file's ending. A format is one module and its rows in these tables."""
+"""Reading by a file's ending or, for DICOM, its content. A format is one module and its rows in these tables."""
 
 import contextlib
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from graftseg.errors import DataError
-from graftseg.scans import nifti, picture
+from graftseg.scans import itk, metaimage, nifti, nrrd, picture, slicer
+from graftseg.scans.dicom import files, pixels, rtstruct, seg_reading, stacking
+from graftseg.scans.dicom.series import RTSTRUCT_ENDING, SEG_ENDING, Series, find_series
 from graftseg.scans.raster import Raster
-from graftseg.scans.scan import Scan
+from graftseg.scans.segments import StoredSegment
 
+Source = Path | Series
+"""Where a scan or a mask is read from: one file, or the files of a DICOM series."""
+
+SLICER_ENDING = ".seg.nrrd"
 READERS: dict[str, Callable[[Path], Raster]] = {
     **dict.fromkeys((".nii", ".nii.gz"), nifti.read),
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"), picture.read),
 }
-ENCODERS: dict[str, Callable[[NDArray[Any], Scan, Path], bytes]] = {
-    ".nii": nifti.encode,
-    ".nii.gz": nifti.encode,
-    ".png": picture.encode,
+TEXT_HEADERS: dict[str, Callable[[Path], itk.TextHeader]] = {
+    **dict.fromkeys((".nrrd", ".nhdr", SLICER_ENDING, ".seg.nhdr"), nrrd.read_header),
+    **dict.fromkeys((".mha", ".mhd"), metaimage.read_header),
 }
 # Known so that a folder of them gets a message, rather than being passed over as junk.
-NOT_READ = {
-    **dict.fromkeys((".nrrd", ".nhdr", ".seg.nrrd"), "NRRD"),
-    **dict.fromkeys((".mha", ".mhd"), "MetaImage"),
-    **dict.fromkeys((".dcm", ".dicom", ".ima"), "DICOM"),
-    **dict.fromkeys((".mgz", ".mgh"), "MGH"),
-    ".hdr": "Analyze",
-    ".gif": "GIF",
-    ".webp": "WebP",
-}
-_ENDINGS = tuple(sorted([*READERS, *NOT_READ], key=len, reverse=True))
+NOT_READ = {".mgz": "MGH", ".mgh": "MGH", ".hdr": "Analyze", ".gif": "GIF", ".webp": "WebP"}
+READ = "NIfTI, NRRD, MetaImage, DICOM, PNG, JPEG, TIFF or BMP"
+
+_NOT_DICOM = (*READERS, *TEXT_HEADERS, *NOT_READ)
+_ENDINGS = tuple(sorted([*_NOT_DICOM, *files.ENDINGS, SEG_ENDING, RTSTRUCT_ENDING], key=len, reverse=True))
 
 
 def is_scan_name(name: str) -> bool:
@@ -42,80 +37,97 @@ def is_scan_name(name: str) -> bool:
 
 
 def is_picture_name(name: str) -> bool:
-    return READERS.get(_ending(Path(name))) is picture.read
+    return READERS.get(ending(Path(name))) is picture.read
 
 
-def stem(path: Path) -> str:
-    """The file's name without its ending: `a.1.nii.gz` gives `a.1`."""
-    return path.name[: len(path.name) - len(_ending(path))] or path.name
+def is_dicom(path: Path) -> bool:
+    return not path.name.lower().endswith(_NOT_DICOM) and files.is_dicom(path)
 
 
-def label_suffix(path: Path) -> str:
-    """The ending of this file's label map: a volume keeps its format, and a picture gets PNG."""
-    return _ending(path) if _ending(path) in ENCODERS else ".png"
+def ending(source: Source) -> str:
+    """In lower case. A series has none."""
+    if isinstance(source, Series):
+        return ""
+    name = source.name.lower()
+    return next((known for known in _ENDINGS if name.endswith(known)), source.suffix.lower())
 
 
-def read_raster(path: Path) -> Raster:
-    """A file's values as stored, in the inside orientation."""
-    reader = READERS.get(_ending(path))
-    if reader is None:
-        raise DataError(
-            f"{path}: {NOT_READ.get(_ending(path), 'this format')} is not read. "
-            "Convert it to NIfTI (.nii, .nii.gz), PNG, JPEG, TIFF or BMP."
-        )
-    try:
-        return reader(path)
-    except OSError as error:
-        raise DataError(f"{path}: cannot be read ({error.strerror or error}).") from error
-    except MemoryError as error:
-        raise DataError(f"{path}: too large for this machine's memory. Crop or shrink it.") from error
+def stem(source: Source) -> str:
+    """The name without its ending: `a.1.nii.gz` gives `a.1`."""
+    return source.name[: len(source.name) - len(ending(source))] or source.name
 
 
-def count_frames(path: Path) -> int:
-    """The length of a file's fourth axis, without decoding it. 1 for a file that `read_raster` refuses."""
-    if READERS.get(_ending(path)) is nifti.read:
-        with contextlib.suppress(OSError, DataError):
-            return nifti.count_frames(path)
+def files_of(source: Source) -> list[Path]:
+    """Every file that reading it opens."""
+    if isinstance(source, Series):
+        return [instance.path for instance in source.instances]
+    with contextlib.suppress(OSError, DataError):
+        if read_header := TEXT_HEADERS.get(ending(source)):
+            return list(dict.fromkeys([source, read_header(source).payload.path]))
+    return [source]
+
+
+def read_raster(source: Source) -> Raster:
+    """The values as stored, in the inside orientation."""
+    with _reading(source):
+        source = _opened(source)
+        if isinstance(source, Series):
+            return pixels.read(source)
+        if read_header := TEXT_HEADERS.get(ending(source)):
+            return itk.read(read_header(source))
+        if read := READERS.get(ending(source)):
+            return read(source)
+    raise DataError(f"{source}: {NOT_READ.get(ending(source), 'this format')} is not read. Convert it to {READ}.")
+
+
+def find_segments(source: Source) -> list[StoredSegment] | None:
+    """The named segments of a Slicer segmentation, a DICOM SEG or an RTSTRUCT. None for any other source."""
+    with _reading(source):
+        source = _opened(source)
+        if isinstance(source, Path):
+            return slicer.find_segments(source) if TEXT_HEADERS.get(ending(source)) is nrrd.read_header else None
+        if source.first.fault:
+            raise DataError(source.first.fault)
+        if source.has_segments:
+            return (seg_reading.find_segments if source.first.kind == "SEG" else rtstruct.find_segments)(source.path)
+    return None
+
+
+def holds_segments(source: Source) -> bool:
+    """Whether it is such a file, and so no scan. It need not be whole."""
+    if isinstance(source, Series):
+        return source.has_segments
+    with contextlib.suppress(DataError):
+        return ending(source).startswith(".seg.") or find_segments(source) is not None
+    return False
+
+
+def count_frames(source: Source) -> int:
+    """The length of the fourth axis, without decoding anything. 1 for a source that `read_raster` refuses."""
+    with contextlib.suppress(OSError, DataError):
+        if isinstance(source, Series):
+            return len(stacking.stack(source)[0].phases)
+        if read_header := TEXT_HEADERS.get(ending(source)):
+            return itk.count_frames(read_header(source))
+        if READERS.get(ending(source)) is nifti.read:
+            return nifti.count_frames(source)
     return 1
 
 
-def read_scan(paths: Path | Sequence[Path]) -> Scan:
-    """One scan from one file, or from several on one grid that are its channels."""
-    files = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
-    if not files:
-        raise DataError("No file was given to read a scan from.")
-    first, *others = (Scan.from_raster(read_raster(path), path) for path in files)
-    for path, other in zip(files[1:], others, strict=True):
-        if other.is_picture != first.is_picture or not other.geometry.matches(first.geometry):
-            raise DataError(
-                f"{path}: this channel is {other.geometry}, but {files[0].name} is {first.geometry}. "
-                "Resample the channels to one grid."
-            )
-    if not others:
-        return first
-    return Scan(np.concatenate([scan.pixels for scan in (first, *others)]), first.geometry, first.native)
+def _opened(source: Source) -> Source:
+    """A DICOM file by itself is a series of one."""
+    if isinstance(source, Series) or not is_dicom(source):
+        return source
+    if found := find_series([source]):
+        return found[0]
+    raise DataError(f"{source}: this DICOM file holds no image. Give the folder of the series.")
 
 
-def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
-    """Write a label map (Z, Y, X) or (T, Z, Y, X) on the grid of the input, whole or not at all."""
-    encode = ENCODERS.get(_ending(path))
-    if encode is None:
-        raise DataError(f"{path}: label maps are written as {', '.join(ENCODERS)}. Use one of these endings.")
-    if labels.dtype.kind not in "biu" or labels.min() < 0 or labels.shape[-3:] != like.geometry.shape:
-        raise ValueError(f"expected whole numbers from 0 up, on the grid {like.geometry.shape}")
-    content = encode(labels.astype(np.min_scalar_type(int(labels.max())), copy=False), like, path)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+@contextlib.contextmanager
+def _reading(source: Source) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
+        yield
     except OSError as error:
-        raise DataError(f"{path}: cannot be written ({error.strerror or error}).") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def _ending(path: Path) -> str:
-    name = path.name.lower()
-    return next((ending for ending in _ENDINGS if name.endswith(ending)), path.suffix.lower())
+        raise DataError(f"{source}: cannot be read ({error.strerror or error}).") from error
+    except MemoryError as error:
+        raise DataError(f"{source}: too large for this machine's memory. Crop or shrink it.") from error

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 Affine = NDArray[np.float64]
 
+LPS_TO_RAS: Affine = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""From the world of DICOM and ITK to ours, and back."""
+
 SAME_GRID_VOXELS = 0.05
 """Grids whose corners are nearer than this are one grid: headers keep only float32."""
 
@@ -35,6 +38,11 @@ class Geometry:
         """The distance between neighbouring voxels along Z, Y and X."""
         z, y, x = np.linalg.norm(self.affine[:3, :3], axis=0).tolist()
         return z, y, x
+
+    @property
+    def voxel_ml(self) -> float:
+        """One voxel's volume. On a sheared grid that is less than the product of the spacings."""
+        return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1000
 
     def index_map(self, other: "Geometry") -> Affine:
         """The 4 x 4 matrix from this grid's indices to those of `other`."""

@@ -7,6 +7,12 @@ from graftseg.errors import DataError
 
 MAX_VOXELS = 2**31
 MAX_PICTURE_PIXELS = 80_000_000
+MAX_FRAMES = 200_000
+MAX_FILES = 1_000_000
+MAX_STRUCTURES = 1000
+MAX_TEXT_HEADER_BYTES = 2**22
+MAX_DEFLATED_DICOM_BYTES = 2**27
+MAX_OUTLINE_PIXELS = 2_000_000
 
 
 def check_size(source: object, shape: Sequence[int], limit: int) -> None:
@@ -16,3 +22,8 @@ def check_size(source: object, shape: Sequence[int], limit: int) -> None:
         raise DataError(f"{source}: its size is {size}, so it holds nothing.")
     if math.prod(shape) > limit:
         raise DataError(f"{source}: its size, {size}, is over the limit of {limit:,} values. Crop or shrink it.")
+
+
+def check_count(source: object, count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise DataError(f"{source}: it has {count:,} {what}, over the limit of {limit:,}. Give a part of it.")

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from graftseg.errors import DataError
 from graftseg.scans.geometry import Affine, is_usable
-from graftseg.scans.limits import MAX_VOXELS, check_size
+from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation
 from graftseg.scans.raster import NativeGrid, Raster
 from graftseg.scans.scan import Scan
@@ -31,6 +31,7 @@ MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by xyzt_units: metres and microns; all el
 NO_EXTENSIONS = bytes(4)
 MAX_DATA_OFFSET = 2**28
 MAX_NIFTI1_AXIS = 2**15 - 1
+QFORM_TOLERANCE = 2e-3  # voxels for each step along an axis
 GRID_FIELDS = (
     *("pixdim", "xyzt_units", "toffset", "dim_info", "qform_code", "sform_code"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -63,9 +64,9 @@ def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
     from nibabel.nifti1 import Nifti1Header
     from nibabel.nifti2 import Nifti2Header
 
-    values, affine = like.to_native(labels), like.native.affine
-    if like.is_picture:
-        values, affine = np.atleast_3d(values).swapaxes(0, 1), affine[:, [1, 0, 2, 3]]
+    values, affine = like.to_volume(labels)
+    if values.shape[3] == 1:
+        values = values[..., 0] if like.is_picture else values.reshape(like.native.shape)
     original = like.native.header
     if isinstance(original, Nifti1Header):
         header = type(original)()
@@ -73,7 +74,10 @@ def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
             header[field] = original[field]
     else:
         header = Nifti1Header() if max(values.shape) <= MAX_NIFTI1_AXIS else Nifti2Header()
+        # A qform cannot hold the shear of a tilted gantry, and would put the mask elsewhere.
         header.set_qform(affine, code="aligned")
+        if not np.allclose(header.get_qform(), affine, atol=QFORM_TOLERANCE * min(like.geometry.spacing_mm)):
+            header["qform_code"] = 0
         header.set_sform(affine, code="aligned")
         header.set_xyzt_units("mm")
     header["dim"] = (values.ndim, *values.shape, *(1,) * (7 - values.ndim))
@@ -118,6 +122,7 @@ def _shape(header: "Nifti1Header", path: Path) -> tuple[int, ...]:
     check_size(path, shape, MAX_VOXELS)
     if sum(length > 1 for length in shape[3:]) > 1:
         raise DataError(f"{path}: shape {shape} has both frames and channels. Save a file for each frame.")
+    check_count(path, math.prod(shape[3:]), "frames", MAX_FRAMES)
     return shape
 
 

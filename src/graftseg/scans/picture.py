@@ -1,6 +1,7 @@
 """PNG, JPEG, TIFF and BMP pictures."""
 
 import io
+import math
 import struct
 import sys
 from collections.abc import Mapping
@@ -42,14 +43,20 @@ def read(path: Path) -> Raster:
             raise DataError(f"{path}: the file is truncated or damaged ({error}). Copy it again.") from error
 
 
-def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
-    """A single-channel PNG of 8 or 16 bits."""
-    if labels.size != labels.shape[-2] * labels.shape[-1]:
+def check_source(like: Scan, path: Path) -> None:
+    if 1 not in like.geometry.shape:
         raise DataError(f"{path}: a PNG holds one slice, but the scan is {like.geometry}. Write NIfTI.")
+
+
+def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
+    """A single-channel PNG of 8 or 16 bits. A DICOM slice keeps its rows and columns."""
+    if labels.size > math.prod(like.geometry.shape):
+        raise DataError(f"{path}: a PNG holds one frame, but the scan has {len(labels)}. Write NIfTI.")
+    plane = like.to_native(labels).T if like.native.has_rows else labels.reshape(like.geometry.shape)
     if labels.max() > MAX_PNG_VALUE:
         raise DataError(f"{path}: label {labels.max()} does not fit in a PNG. Write NIfTI.")
     content = io.BytesIO()
-    Image.fromarray(labels.reshape(labels.shape[-2:])).save(content, "PNG", compress_level=1)
+    Image.fromarray(plane.squeeze(plane.shape.index(1))).save(content, "PNG", compress_level=1)
     return content.getvalue()
 
 

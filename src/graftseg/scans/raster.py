@@ -19,7 +19,8 @@ class NativeGrid:
 
     `shape` is that of one label map in the input's axis order, and `affine` maps those indices to world
     millimetres. `header` belongs to the format that read it. `is_placed` is false where the input gives no
-    position; `second_affine` is a position that it gives besides the one in use.
+    position; `second_affine` is a position that it gives besides the one in use. `has_rows` means that I and J are
+    the columns and rows of a picture, as in DICOM.
     """
 
     shape: tuple[int, ...]
@@ -29,10 +30,12 @@ class NativeGrid:
     header: object = None
     is_placed: bool = True
     second_affine: Affine | None = None
+    has_rows: bool = False
 
     @classmethod
-    def of_picture(cls, height: int, width: int) -> "NativeGrid":
-        return cls((height, width), PICTURE_AFFINE, Orientation((2, 0, 1), (False,) * 3), is_picture=True)
+    def of_picture(cls, height: int, width: int, header: object = None) -> "NativeGrid":
+        upright = Orientation((2, 0, 1), (False,) * 3)
+        return cls((height, width), PICTURE_AFFINE, upright, is_picture=True, header=header)
 
     @property
     def spatial_shape(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from graftseg.scans.raster import NativeGrid, Raster
 class Scan:
     """Contiguous, finite float32 `pixels` (C, Z, Y, X). Z runs to superior, Y to posterior, X to the left.
 
-    A picture has Z = 1, stands as a viewer shows it, and has no physical spacing.
+    A picture has Z = 1, stands as a viewer shows it, and has no physical spacing. `files` are those read.
     """
 
     pixels: NDArray[np.float32]
     geometry: Geometry
     native: NativeGrid
     may_be_time: bool = False
+    files: tuple[Path, ...] = ()
 
     @property
     def is_picture(self) -> bool:
@@ -34,7 +36,7 @@ class Scan:
     def from_raster(cls, raster: Raster, source: object) -> "Scan":
         """Take a file's values as intensities. `source` names it in messages."""
         with np.errstate(over="ignore"):
-            pixels = np.array(raster.intensities(), dtype=np.float32, order="C")
+            pixels = np.require(raster.intensities(), np.float32, ["C_CONTIGUOUS", "WRITEABLE"])
         if raster.values.dtype.kind == "f":
             _replace_non_finite(pixels, source)
         return cls(pixels, raster.native.geometry, raster.native, raster.may_be_time)
@@ -52,7 +54,8 @@ class Scan:
         A volume is in nibabel's order. With `spacing_mm` its axes are taken to run to right, anterior and
         superior. A picture's fourth channel is dropped as alpha only where it is constant.
         """
-        values = _numbers(array, "The array")
+        values = _numbers(array, "The array").view()
+        values.flags.writeable = False  # so that the scan gets a copy
         if values.ndim < 2:
             raise DataError(f"The array has shape {values.shape}; a scan has at least two axes.")
         check_size("The array", values.shape, MAX_VOXELS)
@@ -72,6 +75,13 @@ class Scan:
             raise ValueError(f"labels of shape {labels.shape} are not on the grid {self.geometry.shape}")
         values = self.native.orientation.outward(labels.reshape(-1, *self.geometry.shape))
         return values.reshape(self.native.shape) if values.shape[3] == 1 else values
+
+    def to_volume(self, labels: NDArray[Any]) -> tuple[NDArray[Any], Affine]:
+        """The same as (I, J, K, T), with its affine. A picture's columns come first, as ITK has them."""
+        values = self.to_native(labels).reshape(*self.native.spatial_shape, -1)
+        if self.is_picture:
+            return values.swapaxes(0, 1), self.native.affine[:, [1, 0, 2, 3]]
+        return values, self.native.affine
 
 
 def _replace_non_finite(pixels: NDArray[np.float32], source: object) -> None:

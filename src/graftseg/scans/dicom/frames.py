@@ -1,0 +1,128 @@
+"""Where each frame of a DICOM file lies. Enhanced files say so per frame, and the others once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
+from graftseg.scans.limits import MAX_FRAMES, MAX_PICTURE_PIXELS, check_count, check_size
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+Numbers = tuple[float, ...]
+
+SAME_DIRECTION = 0.005
+"""How far apart the direction cosines of two parallel frames may be, since they are stored rounded."""
+
+# What tells apart the frames at one position, by the functional group in which an enhanced file has it.
+_PHASE_KEYWORDS = {
+    "FrameContentSequence": ("TemporalPositionIndex", "TemporalPositionIdentifier", "TriggerTime"),
+    "CardiacSynchronizationSequence": ("NominalCardiacTriggerDelayTime",),
+    "MREchoSequence": ("EffectiveEchoTime", "EchoTime"),
+    "MRDiffusionSequence": ("DiffusionBValue",),
+    "": ("AcquisitionNumber",),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """Frame `index` of a file, in DICOM's world (LPS, mm). What the file does not give is empty.
+
+    `orientation` has the direction along a row, then down a column; `pixel_mm` has the distance between rows,
+    then columns. `gaps_mm` are those to the next slice that the file claims. `phase` orders frames in time.
+    """
+
+    path: Path
+    index: int
+    shape: tuple[int, int]
+    position: Numbers
+    orientation: Numbers
+    pixel_mm: Numbers
+    gaps_mm: Numbers
+    rescale: tuple[float, float]
+    phase: tuple[Numbers | str, ...]
+
+    @property
+    def is_placed(self) -> bool:
+        return (len(self.position), len(self.orientation), len(self.pixel_mm)) == (3, 6, 2)
+
+    @property
+    def normal(self) -> NDArray[np.float64]:
+        normal = np.cross(self.orientation[:3], self.orientation[3:])
+        unit: NDArray[np.float64] = normal / (np.linalg.norm(normal) or 1)
+        return unit
+
+    def is_parallel(self, other: "Frame") -> bool:
+        return self.is_placed and other.is_placed and math.dist(self.orientation, other.orientation) < SAME_DIRECTION
+
+    def affine(self, step: NDArray[np.float64]) -> Affine:
+        """From (column, row, slice) to RAS, for slices that start with this frame and lie `step` apart."""
+        along, down = np.reshape(self.orientation, (2, 3)) * np.array(self.pixel_mm)[::-1, None]
+        affine = np.vstack([np.column_stack([along, down, step, self.position]), [0, 0, 0, 1]])
+        if not is_usable(affine):
+            raise DataError(f"{self.path}: its orientation and pixel spacing span no volume. Export it again.")
+        placed: Affine = LPS_TO_RAS @ affine
+        return placed
+
+    def __str__(self) -> str:
+        return f"{self.path.name}, frame {self.index + 1}" if self.index else self.path.name
+
+
+def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
+    count, shape = int(dataset.get("NumberOfFrames") or 1), (int(dataset.Rows), int(dataset.Columns))
+    check_size(path, shape[::-1], MAX_PICTURE_PIXELS)
+    check_count(path, count, "frames", MAX_FRAMES)
+    described = len(dataset.get("PerFrameFunctionalGroupsSequence") or ())
+    if count < 1 or described not in (0, count):
+        raise DataError(f"{path}: it has {count} frames, but describes {described}. Export it again.")
+    frames = []
+    for index in range(count):
+        measures = functional_group(dataset, index, "PixelMeasuresSequence")
+        rescale = functional_group(dataset, index, "PixelValueTransformationSequence")
+        slope, intercept = (sum(_numbers(rescale, keyword)) for keyword in ("RescaleSlope", "RescaleIntercept"))
+        groups = ((functional_group(dataset, index, name), keywords) for name, keywords in _PHASE_KEYWORDS.items())
+        frames.append(
+            Frame(
+                path,
+                index,
+                shape,
+                _numbers(functional_group(dataset, index, "PlanePositionSequence"), "ImagePositionPatient"),
+                _numbers(functional_group(dataset, index, "PlaneOrientationSequence"), "ImageOrientationPatient"),
+                _numbers(measures, "PixelSpacing"),
+                tuple(abs(mm) for mm in _numbers(measures, "SpacingBetweenSlices", "SliceThickness") if mm),
+                (slope or 1.0, intercept),
+                (*(_numbers(group, *keywords) for group, keywords in groups), str(dataset.get("AcquisitionTime"))),
+            )
+        )
+    return tuple(frames)
+
+
+def functional_group(dataset: "Dataset", index: int, name: str) -> "Dataset":
+    """The frame's own group of this name, or the shared one, or else the file's top level."""
+    if name and "NumberOfFrames" in dataset:
+        own = dataset.get("PerFrameFunctionalGroupsSequence")
+        for holder in (*([own[index]] if own else ()), *(dataset.get("SharedFunctionalGroupsSequence") or ())):
+            if items := holder.get(name):
+                group: Dataset = items[0]
+                return group
+    return dataset
+
+
+def _numbers(dataset: "Dataset", *keywords: str) -> Numbers:
+    """The elements' values in a row, less those that are absent, empty or not finite numbers."""
+    found: list[float] = []
+    for keyword in keywords:
+        try:
+            value: Any = dataset.get(keyword)
+            numbers = [float(each) for each in (value if isinstance(value, Sequence) else [value])]
+        except (TypeError, ValueError):
+            continue
+        found += numbers if all(map(math.isfinite, numbers)) else []
+    return tuple(found)

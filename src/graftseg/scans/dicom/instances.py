@@ -1,0 +1,138 @@
+"""What one DICOM file is and belongs to, from its header alone."""
+
+import hashlib
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from graftseg.errors import DataError
+from graftseg.scans.dicom.files import parsing, read_from
+from graftseg.scans.dicom.frames import Frame, read_frames
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+Kind = Literal["slice", "picture", "aside", "SEG", "RTSTRUCT"]
+"""A slice is part of a volume, and a picture stands alone. An aside is a localiser or a saved screen."""
+
+_STORAGE = "1.2.840.10008.5.1.4.1.1."
+_SEGMENT_CLASSES: dict[str, Kind] = {f"{_STORAGE}66.4": "SEG", f"{_STORAGE}66.7": "SEG", f"{_STORAGE}481.3": "RTSTRUCT"}
+_NO_IMAGE_CLASSES = (f"{_STORAGE}481.2", f"{_STORAGE}4.2")  # a dose and a spectrum have rows and columns too
+_SECONDARY_CAPTURE = f"{_STORAGE}7"
+_SLICE_MODALITIES = ("CT", "MR", "PT")
+_REFERENCE_SEQUENCES = ("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence")
+_FRAME_OF_REFERENCE = slice(0x00200052, 0x00200053)
+_REFERENCE_KEYWORDS = ("ReferencedSOPInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """`uids` are its own, its series' and its frame of reference's. `references` are those of
+    the same three kinds that a file of segments names.
+
+    `patient` is a digest of the patient's ID. `fault` says why the file cannot be read, if so.
+    `is_plain` means one frame whose values SimpleITK rescales rightly by itself.
+    """
+
+    path: Path
+    kind: Kind = "picture"
+    uids: tuple[str, str, str] = ("", "", "")
+    study: str = ""
+    patient: str = ""
+    series_number: int | None = None
+    number: int | None = None
+    frames: tuple[Frame, ...] = ()
+    samples: int = 1
+    is_plain: bool = True
+    references: tuple[frozenset[str], ...] = ()
+    fault: str | None = None
+
+    @property
+    def series(self) -> str:
+        return self.uids[1]
+
+
+def read_instance(path: Path) -> Instance | None:
+    """None for a file with neither an image nor segments, such as DICOMDIR, a report or a plan."""
+    try:
+        with parsing(path), path.open("rb") as file:
+            dataset = read_from(file, path, stop_before_pixels=True)
+            return _described(dataset, path, os.fstat(file.fileno()).st_size - file.tell())
+    except DataError as error:
+        return Instance(path, fault=str(error))
+
+
+def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | None:
+    sop_class = dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID
+    if not dataset:
+        raise EOFError
+    frames: tuple[Frame, ...] = ()
+    kind, fault = _SEGMENT_CLASSES.get(sop_class), None
+    if kind is None:
+        if sop_class in _NO_IMAGE_CLASSES or ("Rows" not in dataset and "Image Storage" not in sop_class.name):
+            return None
+        try:
+            with parsing(path):
+                frames = _image_frames(dataset, path, bytes_left)
+        except DataError as error:
+            fault = str(error)
+        kind = _image_kind(dataset, frames, sop_class.startswith(_SECONDARY_CAPTURE))
+    own, series, world = (
+        str(dataset.get(f"{of}UID") or "") for of in ("SOPInstance", "SeriesInstance", "FrameOfReference")
+    )
+    photometric, patient = dataset.get("PhotometricInterpretation"), str(dataset.get("PatientID") or "")
+    return Instance(
+        path,
+        kind,
+        (own, series, world),
+        str(dataset.get("StudyInstanceUID") or ""),
+        patient and hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:12],
+        _whole_number(dataset, "SeriesNumber"),
+        _whole_number(dataset, "InstanceNumber"),
+        frames,
+        3 if photometric == "PALETTE COLOR" else int(dataset.get("SamplesPerPixel") or 1),
+        "NumberOfFrames" not in dataset and photometric != "MONOCHROME1",
+        _references(dataset) if kind in ("SEG", "RTSTRUCT") else (),
+        fault,
+    )
+
+
+def _image_frames(dataset: "Dataset", path: Path, bytes_left: int) -> tuple[Frame, ...]:
+    if "MOSAIC" in (dataset.get("ImageType") or ()):
+        raise DataError(f"{path}: it is a mosaic, with its slices side by side. Convert it with dcm2niix.")
+    frames = read_frames(dataset, path)
+    syntax = dataset.file_meta.get("TransferSyntaxUID")
+    if syntax is None or not (syntax.is_compressed or syntax.is_deflated):
+        samples = 2 if dataset.get("PhotometricInterpretation") == "YBR_FULL_422" else dataset.get("SamplesPerPixel")
+        expected = len(frames) * math.prod(frames[0].shape) * (samples or 1) * dataset.BitsAllocated // 8
+        if bytes_left < expected:
+            raise DataError(f"{path}: truncated, with {bytes_left:,} of {expected:,} bytes. Copy it again.")
+    is_cine = "FrameTime" in dataset or "FrameTimeVector" in dataset
+    if len(frames) > 1 and not is_cine and not (frames[0].is_placed and "PerFrameFunctionalGroupsSequence" in dataset):
+        raise DataError(f"{path}: it gives neither positions nor times for its frames. Convert it to NIfTI.")
+    return frames
+
+
+def _image_kind(dataset: "Dataset", frames: tuple[Frame, ...], is_capture: bool) -> Kind:
+    if "LOCALIZER" in (dataset.get("ImageType") or ()):
+        return "aside"
+    if frames and frames[0].is_placed:
+        return "slice"
+    if is_capture:
+        return "aside"
+    return "slice" if dataset.get("Modality") in _SLICE_MODALITIES else "picture"
+
+
+def _whole_number(dataset: "Dataset", keyword: str) -> int | None:
+    try:
+        return int(dataset.get(keyword))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _references(dataset: "Dataset") -> tuple[frozenset[str], ...]:
+    items = (item for keyword in _REFERENCE_SEQUENCES for item in dataset.get(keyword) or ())
+    elements = [*(element for item in items for element in item.iterall()), *dataset[_FRAME_OF_REFERENCE]]
+    return tuple(frozenset(str(e.value) for e in elements if e.keyword == k and e.value) for k in _REFERENCE_KEYWORDS)

@@ -1,0 +1,67 @@
+"""A series' values, rescaled and with bright as high."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans import itk
+from graftseg.scans.dicom.files import parsing, read_dataset
+from graftseg.scans.dicom.instances import Instance
+from graftseg.scans.dicom.series import Series
+from graftseg.scans.dicom.stacking import stack
+from graftseg.scans.raster import Raster
+
+IO = "GDCMImageIO"
+_MULTI_FRAME_CAPTURE = "1.2.840.10008.5.1.4.1.1.7.3"
+_PIXEL_DESCRIPTION, _PALETTE, _PIXELS = slice(0x00280002, 0x00280104), slice(0x00281101, 0x00281224), 0x7FE0
+
+
+def read(series: Series) -> Raster:
+    """The scan, with its colours, or else its phases, as channels."""
+    found, native = stack(series)
+    phases, samples = found.phases, series.first.samples
+    if samples > 1 and len(phases) > 1:
+        raise DataError(f"{series}: it has both frames and colours. Save a file for each frame.")
+    places = {(frame.path, frame.index): (t, k) for t, phase in enumerate(phases) for k, frame in enumerate(phase)}
+    shape = phases[0][0].shape
+    values = np.empty((len(phases), samples, len(phases[0]), *shape), np.float32)
+    for instance in series.instances:
+        decoded = itk.read_voxels(instance.path, IO, instance.path) if instance.is_plain else _stored(instance)
+        if decoded.shape != (len(instance.frames), *shape, samples)[: 3 + (samples > 1)]:
+            raise DataError(f"{instance.path}: its pixels are not of the size that its series has. Export it again.")
+        for frame, plane in zip(instance.frames, decoded, strict=True):
+            t, k = places[frame.path, frame.index]
+            values[t, :, k] = np.moveaxis(np.atleast_3d(plane), 2, 0)
+            if not instance.is_plain:
+                values[t, :, k] = values[t, :, k] * frame.rescale[0] + frame.rescale[1]
+    channels = values.reshape(-1, *values.shape[2:])
+    inside = channels if native.is_picture else native.orientation.inward(channels.T)
+    return Raster(inside, native, may_be_time=len(phases) > 1)
+
+
+def _stored(instance: Instance) -> NDArray[Any]:
+    """Values before rescaling, with MONOCHROME1 mirrored in the range of its bits.
+
+    ITK rescales every frame as the first, and fails on signed MONOCHROME1. So it gets a copy with the pixels alone.
+    """
+    from pydicom import Dataset
+
+    with tempfile.TemporaryDirectory() as folder:
+        with parsing(instance.path):
+            dataset, bare = read_dataset(instance.path), Dataset()
+            for part in (dataset[_PIXEL_DESCRIPTION], dataset[_PALETTE], dataset.group_dataset(_PIXELS)):
+                bare.update(part)
+            is_inverted = bare.PhotometricInterpretation == "MONOCHROME1"
+            if is_inverted:
+                bare.PhotometricInterpretation = "MONOCHROME2"
+            bare.SOPClassUID, bare.SOPInstanceUID, bare.file_meta = _MULTI_FRAME_CAPTURE, "1", dataset.file_meta
+            bare.file_meta.setdefault("TransferSyntaxUID", "1.2.840.10008.1.2")
+            bare.save_as(Path(folder, "pixels"), enforce_file_format=True)
+            top = -1 if bare.PixelRepresentation else 2**bare.BitsStored - 1
+        del dataset, bare, part
+        stored = itk.read_voxels(Path(folder, "pixels"), IO, instance.path)
+    return top - stored if is_inverted else stored

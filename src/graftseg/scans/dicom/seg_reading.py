@@ -1,0 +1,105 @@
+"""Reading a DICOM Segmentation: binary, fractional or a label map, on whichever grid it was saved."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans.alignment import align_binary
+from graftseg.scans.dicom.files import parsing, read_dataset
+from graftseg.scans.dicom.frames import Frame, functional_group, read_frames
+from graftseg.scans.dicom.stacking import MAX_DRIFT_PIXELS, MAX_JITTER, group_planes
+from graftseg.scans.geometry import LPS_TO_RAS
+from graftseg.scans.limits import MAX_STRUCTURES, MAX_VOXELS, check_count, check_size
+from graftseg.scans.orientation import Orientation
+from graftseg.scans.raster import NativeGrid
+from graftseg.scans.scan import Scan
+from graftseg.scans.segments import BinaryMask, StoredSegment, stored_name
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+
+def find_segments(path: Path) -> list[StoredSegment]:
+    with parsing(path):
+        dataset = read_dataset(path)
+        check_count(path, len(dataset.SegmentSequence), "segments", MAX_STRUCTURES)
+        names = {int(each.SegmentNumber): each.get("SegmentLabel") for each in dataset.SegmentSequence}
+        if dataset.SegmentationType == "LABELMAP":
+            names.pop(dataset.get("PixelPaddingValue", 0), None)  # its background
+    reader = _Reader(dataset, path)
+    return [StoredSegment(stored_name(name, n), functools.partial(reader.draw, n)) for n, name in names.items()]
+
+
+class _Reader:
+    def __init__(self, dataset: "Dataset", path: Path) -> None:
+        self.dataset, self.path = dataset, path
+        self.is_label_map = dataset.SegmentationType == "LABELMAP"
+
+    @functools.cached_property
+    def frames(self) -> dict[int | None, list[Frame]]:
+        """By the number of their segment; under None where each holds all segments."""
+        frames: dict[int | None, list[Frame]] = defaultdict(list)
+        for frame in read_frames(self.dataset, self.path):
+            group = functional_group(self.dataset, frame.index, "SegmentIdentificationSequence")
+            frames[None if self.is_label_map else int(group.ReferencedSegmentNumber)].append(frame)
+        return frames
+
+    def draw(self, number: int, scan: Scan) -> BinaryMask:
+        with parsing(self.path):
+            frames = self.frames[None if self.is_label_map else number]
+            if not frames:
+                return np.zeros(scan.geometry.shape, np.bool_)
+            if len(frames) == 1 and not frames[0].is_placed:
+                flat = NativeGrid.of_picture(*frames[0].shape)
+                return align_binary(self._plane(frames[0], number)[None], flat, scan, self.path)
+            places, grid = _grid(frames, scan)
+            values = np.zeros(grid.shape[::-1], np.bool_)
+            for frame, place in zip(frames, places, strict=True):
+                values[place] |= self._plane(frame, number)
+        return align_binary(grid.orientation.inward(values.T[..., None])[0], grid, scan, self.path)
+
+    def _plane(self, frame: Frame, number: int) -> BinaryMask:
+        from pydicom.pixels.utils import pixel_array
+
+        dataset, size = self.dataset, math.prod(frame.shape)
+        stored: NDArray[Any]
+        if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_compressed:
+            first, skipped = divmod(frame.index * size, 8)  # a frame may start within a byte
+            packed = np.frombuffer(dataset.PixelData, np.uint8, math.ceil((skipped + size) / 8), first)
+            stored = np.unpackbits(packed, bitorder="little")[skipped : skipped + size].reshape(frame.shape)
+        else:
+            stored = pixel_array(dataset, index=frame.index, raw=True)
+        if self.is_label_map:
+            return np.equal(stored, number)
+        return stored > (dataset.MaximumFractionalValue / 2 if dataset.SegmentationType == "FRACTIONAL" else 0)
+
+
+def _grid(frames: Sequence[Frame], scan: Scan) -> tuple[list[int], NativeGrid]:
+    """Each frame's slice, and a grid that holds them. Empty frames are left out, so gaps do not show the spacing."""
+    path, normal = frames[0].path, frames[0].normal
+    if all(frame.is_parallel(frames[0]) for frame in frames):
+        planes = group_planes(frames)
+        first, last = planes[0][0], planes[-1][0]
+        offsets = np.array([frame.position for frame in frames]) - first.position
+        heights, span = offsets @ normal, np.subtract(last.position, first.position)
+        slant = span / (span @ normal) if len(planes) > 1 else normal
+        is_straight = np.abs(offsets - np.outer(heights, slant)).max() < MAX_DRIFT_PIXELS * min(first.pixel_mm)
+        scan_gap = np.abs(normal @ (LPS_TO_RAS @ scan.geometry.affine)[:3, :3]).max()
+        nearest = np.diff([np.dot(plane[0].position, normal) for plane in planes]).min(initial=math.inf)
+        for gap in (*first.gaps_mm[:1], scan_gap, nearest) if is_straight else ():
+            if count := round(float(span @ normal / gap)):
+                gap = span @ normal / count  # the tag's rounding would add up
+            places = np.rint(heights / gap)
+            if np.abs(heights / gap - places).max() < MAX_JITTER and len(set(places)) == len(planes):
+                shape = (*first.shape[::-1], count + 1)
+                check_size(path, shape, MAX_VOXELS)
+                affine = first.affine(slant * gap)
+                return places.astype(int).tolist(), NativeGrid(shape, affine, Orientation.nearest(affine))
+    raise DataError(f"{path}: its frames do not lie on one regular grid. Export it on the grid of its series.")

@@ -1,0 +1,141 @@
+"""Voxels and grids through SimpleITK, which is imported only once a file needs it."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
+from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
+from graftseg.scans.orientation import Orientation
+from graftseg.scans.payload import Payload
+from graftseg.scans.raster import NativeGrid, Raster
+from graftseg.scans.scan import Scan
+
+if TYPE_CHECKING:
+    from SimpleITK import ImageFileReader
+
+MM_PER_UNIT = {"": 1.0, "?": 1.0, "mm": 1.0, "cm": 10.0, "m": 1000.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
+MM_PER_UNIT |= {"millimeter": 1.0, "centimeter": 10.0, "meter": 1000.0, "micrometer": 1e-3, "micron": 1e-3}
+
+
+@dataclass(frozen=True)
+class TextHeader:
+    """What a NRRD or MetaImage header says that ITK does not pass on. `io` names ITK's reader for it.
+
+    `grid_fields` are those that place the voxels; they are empty where they would not fit a label map.
+    """
+
+    path: Path
+    io: str
+    payload: Payload
+    is_text: bool
+    unit: str
+    is_placed: bool
+    grid_fields: dict[str, str]
+
+
+def read(header: TextHeader) -> Raster:
+    """The volume, with its fourth axis or its voxels' components as channels."""
+    with _reader(header.path, header.io) as reader:
+        size, components = _checked_size(reader, header.path)
+        # Numbers written out as text take a character each, at the least.
+        header.payload.check(math.prod(size) * components * (1 if header.is_text else _item_bytes(reader)))
+        affine = _affine(reader, header)
+        values = _voxels(reader).reshape(*size[::-1], components)
+    values = np.moveaxis(values, -1, 0).T.reshape((*(*size, 1)[:3], -1), order="F")
+    shape = size if values.shape[3] == 1 else (*size, 1)[:3]
+    native = NativeGrid(shape, affine, Orientation.nearest(affine), header=header, is_placed=header.is_placed)
+    return Raster(native.orientation.inward(values), native, may_be_time=values.shape[3] > 1)
+
+
+def count_frames(header: TextHeader) -> int:
+    with _reader(header.path, header.io) as reader:
+        size, components = _checked_size(reader, header.path)
+    return math.prod(size[3:]) * components
+
+
+def read_voxels(path: Path, io: str, source: Path) -> NDArray[Any]:
+    """A file's (Z, Y, X) or (Z, Y, X, C) values. Messages name `source`."""
+    with _reader(path, io, source) as reader:
+        return _voxels(reader)
+
+
+def own_grid_fields(like: Scan, io: str, frames: int) -> dict[str, str]:
+    """The scan's own grid fields, if it came from this format and has as many frames as the label map."""
+    header = like.native.header
+    return (
+        header.grid_fields if isinstance(header, TextHeader) and header.io == io and frames == len(like.pixels) else {}
+    )
+
+
+def lps_vectors(affine: Affine) -> list[list[float]]:
+    """The steps along I, J and K, then the origin, as ITK's world has them."""
+    vectors: list[list[float]] = ((LPS_TO_RAS @ affine)[:3].T + 0.0).tolist()
+    return vectors
+
+
+@contextmanager
+def _reader(path: Path, io: str, source: Path | None = None) -> Iterator["ImageFileReader"]:
+    import SimpleITK
+
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise DataError(f"{source or path}: its path is not valid Unicode, which ITK needs. Rename it.")
+    reader = SimpleITK.ImageFileReader()
+    reader.SetImageIO(io)
+    reader.SetFileName(str(path))
+    try:
+        yield reader
+    except RuntimeError as error:
+        cause = re.sub(r"^.*(\(0x\w+\)|\[nrrd\] \w+|ERROR): ", "", str(error).strip().splitlines()[-1])
+        cause = "no reason given" if cause.startswith("Reason:") else cause.rstrip(".")
+        raise DataError(
+            f"{source or path}: damaged, or in a form that is not read ({cause}). Export it again."
+        ) from error
+
+
+def _voxels(reader: "ImageFileReader") -> NDArray[Any]:
+    import SimpleITK
+
+    return SimpleITK.GetArrayFromImage(reader.Execute())
+
+
+def _checked_size(reader: "ImageFileReader", path: Path) -> tuple[tuple[int, ...], int]:
+    reader.ReadImageInformation()
+    size, components = tuple(reader.GetSize()), reader.GetNumberOfComponents()
+    check_size(path, (*size, components) if components > 1 else size, MAX_VOXELS)
+    if sum(length > 1 for length in (*size[3:], components)) > 1:
+        raise DataError(f"{path}: it has both frames and channels. Save a file for each frame.")
+    check_count(path, math.prod(size[3:]) * components, "frames", MAX_FRAMES)
+    return size, components
+
+
+def _item_bytes(reader: "ImageFileReader") -> int:
+    import SimpleITK
+
+    name = SimpleITK.GetPixelIDValueAsString(reader.GetPixelID())
+    bits = re.search(r"(\d+)-bit", name)
+    if bits is None or "complex" in name:
+        raise DataError(f"{reader.GetFileName()}: it does not hold real numbers. Save it as integers or floats.")
+    return int(bits[1]) // 8
+
+
+def _affine(reader: "ImageFileReader", header: TextHeader) -> Affine:
+    mm = MM_PER_UNIT.get(header.unit.lower().replace("tre", "ter").removesuffix("s"))
+    if mm is None:
+        raise DataError(f"{header.path}: its unit of length, {header.unit!r}, is not known. Save it in mm.")
+    rank = reader.GetDimension()
+    kept, affine = min(rank, 3), np.eye(4)
+    steps = np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing()
+    affine[:kept, :kept] = steps[:kept, :kept] * mm
+    affine[:kept, 3] = np.multiply(reader.GetOrigin()[:kept], mm)
+    if not is_usable(affine):
+        raise DataError(f"{header.path}: its spacing and directions span no volume. Export it again.")
+    return LPS_TO_RAS @ affine

@@ -1,0 +1,105 @@
+"""NRRD volumes, with the header attached (.nrrd) or detached (.nhdr)."""
+
+import gzip
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans import itk
+from graftseg.scans.geometry import Affine
+from graftseg.scans.limits import MAX_TEXT_HEADER_BYTES
+from graftseg.scans.payload import Payload, detached_file
+from graftseg.scans.scan import Scan
+
+IO = "NrrdImageIO"
+# In the order that the format demands: the number of axes and the space come before what depends on them.
+GRID_FIELDS = (
+    *("dimension", "space", "space dimension", "sizes", "space directions", "spacings"),
+    *("kinds", "units", "space units", "space origin"),
+)
+_GRID_KINDS = {"domain", "space", "time", "???", "none"}
+_LINE = re.compile(r"(?!#)(.*?)(:=|: )(.*)")
+
+
+def read_header(path: Path) -> itk.TextHeader:
+    fields, _, length = _parse(path)
+    encoding = fields.get("encoding", "").lower()
+    is_compressed = encoding in ("gzip", "gz")
+    if encoding in ("bzip2", "bz2") or (
+        is_compressed and {fields.get(f"{u}skip", "0") for u in ("line", "byte")} != {"0"}
+    ):
+        raise DataError(f"{path}: bzip2, and gzip with lines or bytes to skip, are not read. Save it as plain gzip.")
+    data, offset = (detached_file(path, fields["datafile"]), 0) if "datafile" in fields else (path, length)
+    units = set(re.findall(r'"(.*?)"', fields.get("spaceunits", fields.get("units", "")))[:3]) - {""}
+    grid = {name: fields[key] for name in GRID_FIELDS if (key := name.replace(" ", "")) in fields}
+    is_scalar = _GRID_KINDS.issuperset(fields.get("kinds", "").lower().split())
+    return itk.TextHeader(
+        path,
+        IO,
+        Payload(data, offset, is_compressed),
+        is_text=encoding in ("ascii", "text", "txt"),
+        unit=", ".join(sorted(units)),
+        is_placed="spacedirections" in fields,
+        grid_fields=grid if is_scalar else {},
+    )
+
+
+def read_notes(path: Path) -> dict[str, str]:
+    """The header's key/value pairs."""
+    return _parse(path)[1]
+
+
+def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
+    """A label map under the grid fields of the scan's header. Free text can name a patient, so it goes."""
+    values, affine = like.to_volume(labels)
+    if own := itk.own_grid_fields(like, IO, values.shape[3]):
+        return _assemble(values, own, {})
+    return encode_layers(values, affine, {})
+
+
+def encode_layers(values: NDArray[Any], affine: Affine, notes: Mapping[str, str]) -> bytes:
+    """(I, J, K, N) values. Where N is more than 1, it is a list axis ahead of the others, as 3D Slicer has it."""
+    *steps, origin = (f"({','.join(map(repr, vector))})" for vector in itk.lps_vectors(affine))
+    lists = int(values.shape[3] > 1)
+    values = np.moveaxis(values, 3, 0) if lists else values[..., 0]
+    grid = {
+        "dimension": str(values.ndim),
+        "space": "left-posterior-superior",
+        "sizes": " ".join(map(str, values.shape)),
+        "space directions": " ".join(["none"] * lists + steps),
+        "kinds": " ".join(["list"] * lists + ["domain"] * 3),
+        "space origin": origin,
+    }
+    return _assemble(values, grid, notes)
+
+
+def _assemble(values: NDArray[Any], grid: Mapping[str, str], notes: Mapping[str, str]) -> bytes:
+    fields = {"type": values.dtype.name, **grid, "endian": "little", "encoding": "gzip"}
+    lines = ["NRRD0004", *(f"{name}: {value}" for name, value in fields.items())]
+    lines += [f"{key}:={value}".replace("\\", r"\\") for key, value in notes.items()]
+    content = values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes(order="F")
+    return "\n".join([*lines, "", ""]).encode() + gzip.compress(content, compresslevel=1, mtime=0)
+
+
+def _parse(path: Path) -> tuple[dict[str, str], dict[str, str], int]:
+    """The fields, by their names in lower case without spaces; the key/value pairs; and the header's length."""
+    with path.open("rb") as file:
+        head = file.read(MAX_TEXT_HEADER_BYTES)
+    end = re.search(rb"\n\r?\n", head)
+    length = end.end() if end else len(head)
+    fields, notes = {}, {}
+    for line in head[:length].splitlines():
+        if match := _LINE.match(line.decode(errors="replace")):
+            if match[2] == ":=":
+                notes[match[1]] = re.sub(r"\\([n\\])", lambda escape: escape[1].replace("n", "\n"), match[3])
+            else:
+                fields[match[1].lower().replace(" ", "")] = match[3].strip()
+    # Only a detached header may end without an empty line.
+    if not head.startswith(b"NRRD") or not (end or ("datafile" in fields and length < MAX_TEXT_HEADER_BYTES)):
+        raise DataError(f"{path}: not a NRRD file, or truncated within its header. Export or copy it again.")
+    return fields, notes, length

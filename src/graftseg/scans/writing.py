@@ -1,0 +1,103 @@
+"""Writing a result by its file's ending: as a label map, or as named segments."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.errors import DataError
+from graftseg.scans import metaimage, nifti, nrrd, picture, slicer
+from graftseg.scans.dicom import derived, rtstruct, seg_writing
+from graftseg.scans.dicom.series import RTSTRUCT_ENDING, SEG_ENDING
+from graftseg.scans.formats import SLICER_ENDING, Source, ending, is_picture_name
+from graftseg.scans.scan import Scan
+from graftseg.scans.segments import Segment
+
+PARTIAL = ".partial"
+"""The ending of a hidden file or folder that is still being written."""
+
+ENCODERS: dict[str, Callable[[NDArray[Any], Scan, Path], bytes]] = {
+    ".nii": nifti.encode,
+    ".nii.gz": nifti.encode,
+    ".nrrd": nrrd.encode,
+    ".mha": metaimage.encode,
+    ".png": picture.encode,
+}
+SEGMENT_ENCODERS: dict[str, Callable[[Sequence[Segment], Scan, Path], bytes]] = {
+    SLICER_ENDING: slicer.encode,
+    SEG_ENDING: seg_writing.encode,
+    RTSTRUCT_ENDING: rtstruct.encode,
+}
+FORMAT_ENDINGS = {
+    "nifti": ".nii.gz",
+    "png": ".png",
+    "seg": SEG_ENDING,
+    "rtstruct": RTSTRUCT_ENDING,
+    "slicer": SLICER_ENDING,
+}
+_SOURCE_CHECKS: dict[str, Callable[[Scan, Path], object]] = {
+    ".png": picture.check_source,
+    SEG_ENDING: derived.source_stack,
+    RTSTRUCT_ENDING: rtstruct.check_source,
+}
+_ATTACHED = {".nhdr": ".nrrd", ".seg.nhdr": ".nrrd", SLICER_ENDING: ".nrrd", ".mhd": ".mha"}
+
+
+def label_suffix(source: Source) -> str:
+    """The ending of this scan's label map: a volume keeps its format, DICOM gets NIfTI, and a picture PNG."""
+    own = _ATTACHED.get(ending(source), ending(source))
+    return own if own in ENCODERS else ".png" if own and is_picture_name(source.name) else ".nii.gz"
+
+
+def is_segments_name(path: Path) -> bool:
+    """Whether a file of this name is written with `write_segments`."""
+    return ending(path) in SEGMENT_ENCODERS
+
+
+def check_writable(like: Scan, path: Path) -> None:
+    """Refuse a file that no result of this scan could be written to."""
+    if ending(path) not in (*ENCODERS, *SEGMENT_ENCODERS):
+        endings = ", ".join([*ENCODERS, *SEGMENT_ENCODERS])
+        raise DataError(f"{path}: results are written as {endings}. Use one of these endings.")
+    with contextlib.suppress(OSError):
+        if any(path.samefile(file) for file in like.files):
+            raise DataError(f"{path}: a mask would overwrite this input. Choose another name.")
+    if check := _SOURCE_CHECKS.get(ending(path)):
+        check(like, path)
+
+
+def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
+    """Write a label map (Z, Y, X) or (T, Z, Y, X) on the grid of the input, whole or not at all."""
+    check_writable(like, path)
+    if labels.dtype.kind not in "biu" or labels.min() < 0 or labels.shape[-3:] != like.geometry.shape:
+        raise ValueError(f"expected whole numbers from 0 up, on the grid {like.geometry.shape}")
+    smallest = labels.astype(np.min_scalar_type(int(labels.max())), copy=False)
+    write_whole(ENCODERS[ending(path)](smallest, like, path), path)
+
+
+def write_segments(segments: Sequence[Segment], like: Scan, path: Path) -> None:
+    """The same for a Slicer segmentation, a DICOM SEG or an RTSTRUCT."""
+    check_writable(like, path)
+    write_whole(SEGMENT_ENCODERS[ending(path)](segments, like, path), path)
+
+
+def write_whole(content: bytes, path: Path) -> None:
+    """Whatever is killed or fills up, `path` has its old content or all of the new."""
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise DataError(f"{path}: cannot be written ({error.strerror or error}).") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

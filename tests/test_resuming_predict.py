@@ -1,0 +1,110 @@
+"""`predict` skips what an earlier run finished, however that run ended."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from forms import FORMS
+from test_formats import AFFINE, FIXTURE, VALUES
+
+from graftseg import GraftsegError, Model
+from graftseg.inference.ledger import Ledger
+from graftseg.inference.manifest import JOURNAL
+from graftseg.inference.outputs import Outputs
+from graftseg.inference.predicting import Predictor
+
+NAMES = ["a.nrrd", "b.nii.gz", "c.nii"]
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    FORMS["NRRD, detached"](VALUES, AFFINE, tmp_path / "in")
+    FORMS["DICOM"](VALUES, AFFINE, tmp_path / "in" / "b")
+    FORMS["NIfTI, scl_slope"](VALUES, AFFINE, tmp_path / "in").rename(tmp_path / "in" / "c.nii")
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def run(inbox, tmp_path, monkeypatch):
+    """Predicts, and gives the first letter of each scan that was segmented. `stop` is Ctrl-C at that scan."""
+    predict = Predictor.predict
+
+    def run(model=FIXTURE / "model", stop=None, **options):
+        done = []
+
+        def counted(self, scan):
+            done.append(scan.files[0].relative_to(inbox).parts[0][0])
+            if done[-1] == stop:
+                raise KeyboardInterrupt
+            return predict(self, scan)
+
+        monkeypatch.setattr(Predictor, "predict", counted)
+        outcomes = Model(model, quiet=True).predict_files(inbox, tmp_path / "out", **options)
+        assert [outcome.status for outcome in outcomes] == ["ok"] * 3
+        return "".join(done)
+
+    return run
+
+
+def test_after_ctrl_c_the_rest_is_done_and_the_folder_is_as_after_one_run(run, tmp_path, contents):
+    assert run() == "abc"
+    whole = contents(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    with pytest.raises(KeyboardInterrupt):
+        run(stop="b")
+    assert (run(), run()) == ("bc", "") and contents(tmp_path / "out") == whole
+
+
+@pytest.mark.parametrize("form", [None, "masks"])
+def test_after_a_kill_while_writing_only_that_scan_and_the_rest_are_done(run, tmp_path, monkeypatch, form):
+    write, out = Outputs.write, tmp_path / "out"
+
+    def killed(self, result, item):
+        masks = write(self, result, item)
+        if item.name == "b":
+            (out / ".0123.partial").write_bytes(b"half")
+            with (out / JOURNAL).open("a") as journal:
+                journal.write('{"name": "b.nii.gz", "outc')
+            raise SystemExit
+        return masks
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Outputs, "write", killed)
+        patch.setattr(Ledger, "close", lambda _: None)  # a kill runs no `finally`
+        run(format=form)
+    assert run(format=form) == "bc" and not list(out.glob(".*"))
+    assert (out / "volumes.csv").read_text().count('"cavity"') == 3
+
+
+def test_a_changed_input_or_a_removed_mask_is_done_again(run, inbox, tmp_path):
+    def change(path: Path):
+        before, content = path.stat(), path.read_bytes()
+        path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    run()
+    change(inbox / "a.raw")
+    (inbox / "c.nii").touch()
+    assert run() == "a"
+    change(inbox / "b" / "IM1")
+    (tmp_path / "out" / "c.nii").unlink()
+    assert run() == "bc"
+
+
+def test_other_options_or_another_model_do_all_again(run, tmp_path):
+    run()
+    assert run(shutil.copytree(FIXTURE / "model", tmp_path / "moved")) == ""
+    assert run(structures=["heart"]) == run(expert="heart") == "abc"
+    assert run(FIXTURE.with_name("format-2") / "model", expert="left") == "abc"
+
+
+@pytest.mark.parametrize("name", [*NAMES, "volumes.csv"])
+def test_what_was_corrected_after_an_interruption_is_not_overwritten(run, tmp_path, name):
+    run()
+    with pytest.raises(KeyboardInterrupt):
+        run(structures=["heart"], stop="b")
+    (tmp_path / "out" / name).write_bytes(b"corrected")
+    with pytest.raises(GraftsegError, match="not as an earlier `predict` left it"):
+        run(structures=["heart"])
+    assert (tmp_path / "out" / name).read_bytes() == b"corrected"
