@@ -5,6 +5,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import SimpleITK
 import slicerio
 from forms import on_grid
 from scans.builders import is_in_place, ramp, random_affine, save_itk
-from scans.dicom_builders import AXIAL, enhanced, save_all, slices
+from scans.dicom_builders import AXIAL, LPS, enhanced, save_all, slices
 from scipy import ndimage
 
 from graftseg.inference.colours import colour_of
@@ -72,8 +73,7 @@ def test_dciodvfy_dcentvfy_and_dcmtk_find_no_error(tmp_path, pose, ending):
     path = study.write(ending)
     said = run("dciodvfy", path) + run("dcentvfy", path, *study.images.iterdir())
     said += run("drtdump" if "rt" in ending else "dcmdump", path)
-    print(said[:1500])
-    assert not [line for line in said.splitlines() if line.startswith(("Error", "E:", "W:"))]
+    assert not [line for line in said.splitlines() if line.startswith(("Error", "Warning", "E:", "W:"))]
 
 
 @pytest.mark.parametrize("names", [list(MASKS), ["liver", "kidney_left"]], ids=["overlapping", "apart"])
@@ -157,12 +157,13 @@ def test_we_read_what_dcmtk_compresses_beside_its_dicomdir(tmp_path, program, is
 
 def test_slicerio_reads_our_segmentation_and_we_read_its(study):
     read = slicerio.read_segmentation(str(study.write(".seg.nrrd", ["liver", "kidney_left"])))
-    assert np.array_equal(read["voxels"], MASKS["liver"])
-    assert np.allclose(np.diag([-1, -1, 1, 1]) @ read["ijkToLPS"], study.affine, atol=1e-4)
+    liver = replace(study.scan, pixels=study.masks["liver"][None])
+    assert is_in_place(liver, read["voxels"], LPS @ read["ijkToLPS"])
     study.masks["lesion"] = study.masks["Läsion"]
     read = slicerio.read_segmentation(str(study.write(".seg.nrrd", ["liver", "lesion"])))
     for segment, name in zip(read["segments"], ("liver", "Läsion"), strict=True):
-        assert np.array_equal(read["voxels"][segment["layer"]] == segment["labelValue"], MASKS[name])
+        mask = read["voxels"][segment["layer"]] == segment["labelValue"]
+        assert is_in_place(replace(study.scan, pixels=study.masks[name][None]), mask, LPS @ read["ijkToLPS"])
         assert np.multiply(segment["color"], 255) == pytest.approx(colour_of(segment["name"]), abs=0.01)
     slicerio.write_segmentation(str(study.folder / "theirs.seg.nrrd"), read)
     found = study.read(study.folder / "theirs.seg.nrrd")

@@ -30,7 +30,7 @@ VALUES, AFFINE = HEART.get_fdata().round().astype(np.int16), HEART.affine
 
 @pytest.fixture(scope="module")
 def stored():
-    return Model(FIXTURE / "model", quiet=True)
+    return Model(FIXTURE / "model", threads=1, quiet=True)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,22 @@ def test_a_scan_in_any_form_gives_the_clean_files_mask(stored, clean, tmp_path, 
     mask = on_grid(tmp_path / "out" / outcome.output, clean.scan)
     assert min(dice(mask == value, clean.voxels == value) for value in (1, 2)) >= least_dice(form)
     assert outcome.output.endswith({"NIf": (".nii", ".gz"), "NRR": ".nrrd", "Met": ".mha", "DIC": ".nii.gz"}[form[:3]])
+
+
+@pytest.mark.parametrize("top", [100, 1e6])
+def test_nan_and_any_range_of_intensities_leave_an_mris_mask_alone(stored, clean, top):
+    values = VALUES * (top / VALUES.max())
+    values[:4], values[:, :4] = np.nan, np.nan
+    assert dice(stored.predict(values, affine=AFFINE, expert="heart").mask > 0, clean.mask > 0) > 97
+
+
+def test_padding_leaves_a_cts_mask_alone():
+    model = Model(FIXTURE.with_name("format-2") / "model", threads=1)
+    ct = nib.load(FIXTURE.with_name("format-2") / "scans" / "liver.nii.gz")
+    values, expected = ct.get_fdata(), model.predict(ct.get_filename(), expert="liver").mask > 0
+    for outside in (-2048, -3024):
+        values[-4:], values[:, -4:] = outside, outside
+        assert dice(model.predict(values, affine=ct.affine, expert="liver").mask > 0, expected) >= 99
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -108,6 +124,11 @@ def test_a_format_that_cannot_hold_a_scan_is_that_scans_error(stored, tmp_path):
         assert all(cause in (each.message or each.status) for each, cause in zip(outcomes, causes, strict=True))
 
 
+def test_a_name_too_long_for_its_ending_is_that_scans_error(stored, tmp_path):
+    scans = [save_nifti(tmp_path / f"{name}.nii", VALUES, AFFINE) for name in ("x" * 250, "y")]
+    assert [each.status for each in stored.predict_files(scans, tmp_path / "out", format="slicer")] == ["error", "ok"]
+
+
 def test_patient_tags_go_only_into_dicom(stored, series, tmp_path):
     save_all(slices(VALUES, AFFINE, SeriesDescription="Secret", SeriesNumber=3), series, "B")
     for form in (None, "masks", "slicer", "seg"):
@@ -118,6 +139,15 @@ def test_patient_tags_go_only_into_dicom(stored, series, tmp_path):
         has_tags = [tag in content.upper() + path.name.upper().encode() for tag in (b"SECRET", b"19470311", b"2.25.1")]
         assert has_tags == [path.suffix == ".dcm"] * 3, path.name
     assert pydicom.dcmread(tmp_path / "out" / outcomes[0].output).PatientID == PATIENT["PatientID"]
+
+
+def test_reading_leaves_a_read_only_folder_as_it_was(stored, series, tmp_path, contents):
+    stored.predict(series).save(series / "a.seg.dcm")
+    before = contents(tmp_path / "data")
+    series.chmod(0o555)
+    assert stored.predict_files(series, tmp_path / "out")[0].status == "ok" and stored.evaluate(series).dice == 100
+    series.chmod(0o755)
+    assert contents(tmp_path / "data") == before
 
 
 def test_no_output_overwrites_an_input(stored, series, tmp_path, contents):

@@ -40,7 +40,7 @@ def run(inbox, tmp_path, monkeypatch):
             return predict(self, scan)
 
         monkeypatch.setattr(Predictor, "predict", counted)
-        outcomes = Model(model, quiet=True).predict_files(inbox, tmp_path / "out", **options)
+        outcomes = Model(model, threads=1, quiet=True).predict_files(inbox, tmp_path / "out", **options)
         assert [outcome.status for outcome in outcomes] == ["ok"] * 3
         return "".join(done)
 

@@ -58,6 +58,12 @@ def test_studies_whose_patients_were_all_given_one_id_count_as_a_patient_each(tm
     assert labelled(tmp_path) == {"a": BOTH, "b": BOTH} and check(tmp_path).patient_count == 2
 
 
+def test_segments_whose_references_an_anonymiser_broke_pair_by_name(tmp_path):
+    study(tmp_path / "images" / "a", "A")
+    save(structure_set(slices(VALUES), CONTOURS), tmp_path / "labels" / "a.dcm")
+    assert labelled(tmp_path) == {"a": BOTH}
+
+
 def test_every_problem_of_an_export_is_listed_at_once(tmp_path):
     save(structure_set(study(tmp_path / "good", "A"), CONTOURS), tmp_path / "good" / "rs")
     study(tmp_path / "bare", "B")
@@ -106,6 +112,9 @@ def test_a_case_list_names_folders_and_picks_segments(tmp_path):
     save_slicer(tmp_path / "one.seg.nrrd", TUMOUR.astype(np.uint8), [("Segment_1", 0, 1)], AXIAL)
     (path := tmp_path / "list.csv").write_text("image;label\na;rs.dcm")
     assert labelled(path) == {"a_series2": BOTH}
+    save(segmentation(series, {"liver": LIVER}), tmp_path / "a" / "seg")
+    path.write_text("name,image,label\nx,a,a")
+    assert labelled(path) == {"x": {"liver": LIVER.sum()}}
     path.write_text("name,image,label:liver,label:tumour\nx,a,rs.dcm,one.seg.nrrd")
     assert labelled(path) == {"x": BOTH}
     path.write_text("name,image,label:spleen\nx,a,rs.dcm\ny,a,one.seg.nrrd")

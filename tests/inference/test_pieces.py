@@ -37,6 +37,19 @@ def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cu
         assert name_of[new] == (claim if wins else name_of[old])
 
 
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.permutations(list(VALUES)), arrays(np.bool_, (len(VALUES), 1, 3, 5)))
+def test_with_any_number_of_experts_a_label_only_ever_passes_inward_or_from_a_host(names, draws):
+    hosts, name_of = {"tumour": ["spleen"]}, {0: None} | {value: name for name, value in VALUES.items()}
+    maps = [Drawing([name], draw.view(np.uint8)) for name, draw in zip(names, draws, strict=True)]
+    joined = [join(maps[:count], [[name] for name in names[:count]], VALUES, PARENTS, hosts) for count in range(1, 6)]
+    assert np.array_equal(joined[-1] > 0, draws.any(axis=0))
+    for before, after, name, draw in zip(joined, joined[1:], names[1:], draws[1:], strict=False):
+        around = {*ancestors(name, PARENTS), *(["spleen"] if name in ("tumour", "necrosis") else [])}
+        takes = draw & np.isin(before, [value for value, old in name_of.items() if old is None or old in around])
+        assert np.array_equal(after, np.where(takes, VALUES[name], before.astype(int)))
+
+
 def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
     maps = [Drawing(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
     assert join(maps, [["liver"]], {"liver": 6}, PARENTS, {}).tolist() == [[[0, 6, 6, 0]]]

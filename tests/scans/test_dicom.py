@@ -20,7 +20,9 @@ CORONAL = AXIAL[:, [0, 2, 1, 3]]
 @pytest.mark.parametrize("seed", range(12))
 def test_any_orientation_and_tilt_is_placed_by_the_slices_positions(tmp_path, seed):
     affine = random_affine(seed, shear=0.25 * (seed % 3))
-    series = slices(VALUES, affine, GantryDetectorTilt=0, SliceThickness=9, SpacingBetweenSlices=9)
+    series = slices(
+        VALUES, affine, GantryDetectorTilt=0, SliceThickness=9, SpacingBetweenSlices=(9, 0, -9, None)[seed % 4]
+    )
     for dataset, number in zip(series, np.random.default_rng(seed).permutation(7).tolist(), strict=True):
         dataset.InstanceNumber = number
     scan = read_scan(save_all(series, tmp_path / "ct"))
@@ -59,6 +61,14 @@ def test_an_export_gives_a_case_for_each_series_and_passes_over_the_rest(tmp_pat
         assert is_in_place(read_scan(each.paths), VALUES + number, affine)
     with pytest.raises(DataError, match=r"2 DICOM series \(ST2_series4, ST2_series5\)"):
         read_scan(shared)
+
+
+def test_a_localiser_counts_where_it_is_all_and_each_orientation_of_a_series_is_a_scan(tmp_path):
+    save_all(slices(VALUES[..., :1], ImageType=["LOCALIZER"], StudyInstanceUID="2.25.7"), tmp_path / "a")
+    for prefix, affine in (("A", AXIAL), ("B", CORONAL)):
+        save_all(slices(VALUES, affine, SeriesInstanceUID="2.25.5"), tmp_path / "b", prefix)
+    shapes = {each.name: read_scan(each.paths).geometry.shape for each in find_inputs([tmp_path])}
+    assert shapes == {"IM0": (1, 5, 6), "b_series2": (7, 5, 6), "b_series2-2": (5, 7, 6)}
 
 
 def test_copies_that_share_a_uid_stay_apart_under_names_that_tell_them_apart(tmp_path):
@@ -196,6 +206,8 @@ def test_images_with_no_position_are_a_picture_each(tmp_path):
     assert [each.name for each in found] == ["a", "b.1", "c"] and all(scan.is_picture for scan in scans)
     for scan, expected in zip(scans, (grey[None], np.moveaxis(colour, 2, 0), cine), strict=True):
         assert np.array_equal(scan.pixels[:, 0], expected) and scan.may_be_time == (expected is cine)
+    with pytest.raises(DataError, match="both frames and colours"):
+        read_scan(save(image(noise(2, 5, 6, 3), PhotometricInterpretation="RGB", FrameTime=30), tmp_path / "d"))
 
 
 def test_a_header_that_claims_too_much_is_refused_before_decoding(tmp_path, monkeypatch):

@@ -75,7 +75,8 @@ def test_a_flat_file_is_one_slice(tmp_path, ending):
 
 
 def test_other_ways_of_storing_a_volume_read_alike(tmp_path):
-    in_cm = 'space: RAS\nspace directions: (.15,0,0) (0,.2,0) (0,0,.3)\nspace origin: (-1,2,.5)\nspace units: "cm" "cm" "cm"\n'
+    in_cm = "space: RAS\nspace directions: (.15,0,0) (0,.2,0) (0,0,.3)\nspace origin: (-1,2,.5)\n"
+    in_cm += 'space units: "cm" "cm" "cm"\n'
     placed = "Offset = 1 -2 0.5\nElementSpacing = 0.15 0.2 0.3\nTransformMatrix = -1 0 0 0 -1 0 0 0 1\n"
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "v.raw").write_bytes(b"skip" + VOXELS)
@@ -139,6 +140,7 @@ def test_a_detached_header_reads_nothing_outside_its_folder(tmp_path, target):
 def test_what_is_too_large_or_not_read_is_refused_with_its_cause_before_decoding(tmp_path, monkeypatch):
     monkeypatch.setattr(SimpleITK.ImageFileReader, "Execute", lambda _: pytest.fail("decoded"))
     zipped, compressed = NRRD.replace("raw", "gzip"), MHA + "CompressedData = True\n"
+    timed = "dimension: 4\nsizes: 6 5 2 2\nencoding: raw\n" + RAS.replace("3)", "3) none")
     for path, cause in {
         nrrd(tmp_path / "a.nrrd", NRRD.replace("6 5 4", "9000 9000 9000")): "over the limit",
         mha(tmp_path / "a.mha", MHA.replace("6 5 4", "9000 9000 9000")): "over the limit",
@@ -151,6 +153,9 @@ def test_what_is_too_large_or_not_read_is_refused_with_its_cause_before_decoding
         nrrd(tmp_path / "f.nrrd", NRRD + RAS + 'space units: "in" "in" "in"\n'): "unit of length",
         nrrd(tmp_path / "g.nhdr", NRRD + "data file: s%03d.raw 1 4 1\n"): "several files",
         mha(tmp_path / "g.mhd", MHA, data="LIST"): "several files",
+        mha(tmp_path / "j.mha", MHA.replace("3", "93")): "NDims is 93",
+        nrrd(tmp_path / "k.nrrd", timed + "kinds: domain domain domain time\n"): "not read .*domain axes",
+        nrrd(tmp_path / "l.nrrd", f"# {'x' * 2**22}\n" + NRRD): "within its header",
         mha(tmp_path / "h.mhd", MHA, data="gone.raw"): "gone.raw, is missing",
         mha(tmp_path / "i.mha", "Comment =\nElementDataFile = LOCAL\n" + MHA, data="../x"): "damaged",
         nrrd(tmp_path / "caf\udce9.nrrd", NRRD): "not valid Unicode",

@@ -133,7 +133,10 @@ def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
         sources = tuple(list_scans(labels[0]))
         if not sources:
             raise DataError("its label folder holds no mask. Add them, or remove the row.")
-        if not (isinstance(sources[0], Series) and sources[0].path == labels[0]):  # else a label map's slices
+        if any(isinstance(each, Series) and each.has_segments for each in sources):  # beside them lie their images
+            sources = tuple(each for each in sources if not isinstance(each, Series) or each.has_segments)
+        is_series = isinstance(sources[0], Series) and sources[0].path == labels[0]
+        if len(sources) > 1 or not is_series:  # else the slices of one label map
             names = tuple(without_word(stem(path), MASK_WORDS) for path in sources)
     name = cells.get(columns.name, "") if columns.name is not None else ""
     patient = cells[columns.patient] if columns.patient is not None else ""

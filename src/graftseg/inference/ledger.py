@@ -1,5 +1,6 @@
 """The record of one `predict` in its folder, kept so that a run that is killed loses only the scan in hand."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Ledger:
 
     def may_replace(self, name: str) -> bool:
         """Only what `predict` itself wrote, and not once somebody has corrected it."""
-        if not (self.outputs.folder / name).exists() or name in self._begun:
+        if not self._exists(name) or name in self._begun:
             return True
         if name == MANIFEST:
             return self.before is not None
@@ -34,14 +35,14 @@ class Ledger:
     def finished(self, name: str, fingerprint: str | None) -> Outcome | None:
         """The outcome of an earlier run that did the very same work, if its output is still there."""
         earlier = self._earlier.get(name)
-        is_there = name not in self._begun and (self.outputs.folder / name).exists()
+        is_there = name not in self._begun and self._exists(name)
         return earlier if earlier and fingerprint and earlier.fingerprint == fingerprint and is_there else None
 
     def open(self, names: Iterable[str]) -> None:
         self._pending = dict.fromkeys(names)
         for partial in self.outputs.folder.glob(f".*{PARTIAL}") if self._begun else ():
             with suppress(OSError):
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+                (shutil.rmtree if partial.is_dir() else os.unlink)(partial)
         self._write()
 
     def begin(self, name: str) -> None:
@@ -50,7 +51,7 @@ class Ledger:
         Step(name=name).append(self.outputs.folder)
 
     def finish(self, name: str, outcome: Outcome) -> None:
-        if outcome.output is None and (name in self._earlier or name in self._begun):
+        if outcome.output is None and (name in self._earlier or name in self._begun) and self._exists(name):
             self.outputs.remove(name)  # it would pass for this run's
         Step(name=name, outcome=outcome).append(self.outputs.folder)
         self.cases.append(outcome)
@@ -60,17 +61,23 @@ class Ledger:
 
     def close(self) -> None:
         folder = self.outputs.folder
-        self._earlier = {name: outcome for name, outcome in self._earlier.items() if (folder / name).exists()}
+        self._earlier = {name: outcome for name, outcome in self._earlier.items() if self._exists(name)}
         content = volumes_csv([*self.cases, *self._earlier.values()])
         try:
             self.begin(VOLUMES)
-            write_whole(content, folder / VOLUMES) if content else self.outputs.remove(VOLUMES)
+            if content:
+                write_whole(content, folder / VOLUMES)
+            else:
+                self.outputs.remove(VOLUMES)
             self._volumes_sha256 = self.outputs.checksum(VOLUMES) if content else None
             self._begun.discard(VOLUMES)
         except DataError as error:
             raise GraftsegError(f"{error} The masks are kept: close it, or make room, and run again.") from error
         finally:
             self._write()
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(self.outputs.folder / name)  # noqa: PTH110 (never raises)
 
     def _write(self) -> None:
         Manifest(

@@ -33,6 +33,8 @@ def read_header(path: Path) -> itk.TextHeader:
         raise DataError(f"{path}: not a MetaImage file, or its header is damaged. Export or copy it again.")
     lines = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=:](.*)", head[: end.end()].decode(errors="replace"))
     fields = {name: value.strip() for name, value in lines}
+    if fields.get("NDims") not in ("2", "3", "4", "5"):  # ITK aborts the process on far more
+        raise DataError(f"{path}: its NDims is {fields.get('NDims')}, where a scan has 2 to 5 axes. Export it again.")
     name, skipped = fields[_LAST_FIELD], fields.get("HeaderSize", "")
     data, offset = (path, end.end()) if name in ("LOCAL", "Local", "local") else (detached_file(path, name), 0)
     if skipped.isdecimal() and int(skipped):

@@ -88,18 +88,19 @@ def _assemble(values: NDArray[Any], grid: Mapping[str, str], notes: Mapping[str,
 
 def _parse(path: Path) -> tuple[dict[str, str], dict[str, str], int]:
     """The fields, by their names in lower case without spaces; the key/value pairs; and the header's length."""
+    head = bytearray()
     with path.open("rb") as file:
-        head = file.read(MAX_TEXT_HEADER_BYTES)
-    end = re.search(rb"\n\r?\n", head)
-    length = end.end() if end else len(head)
+        while (text := file.readline(MAX_TEXT_HEADER_BYTES - len(head))).strip(b"\r\n"):
+            head += text
+    length = len(head) + len(text)
     fields, notes = {}, {}
-    for line in head[:length].splitlines():
+    for line in head.splitlines():
         if match := _LINE.match(line.decode(errors="replace")):
             if match[2] == ":=":
                 notes[match[1]] = re.sub(r"\\([n\\])", lambda escape: escape[1].replace("n", "\n"), match[3])
             else:
                 fields[match[1].lower().replace(" ", "")] = match[3].strip()
     # Only a detached header may end without an empty line.
-    if not head.startswith(b"NRRD") or not (end or ("datafile" in fields and length < MAX_TEXT_HEADER_BYTES)):
+    if not head.startswith(b"NRRD") or not (text or ("datafile" in fields and length < MAX_TEXT_HEADER_BYTES)):
         raise DataError(f"{path}: not a NRRD file, or truncated within its header. Export or copy it again.")
     return fields, notes, length

@@ -86,19 +86,19 @@ def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
     for index in range(count):
         measures = functional_group(dataset, index, "PixelMeasuresSequence")
         rescale = functional_group(dataset, index, "PixelValueTransformationSequence")
-        slope, intercept = (sum(_numbers(rescale, keyword)) for keyword in ("RescaleSlope", "RescaleIntercept"))
+        slope, intercept = (sum(numbers(rescale, keyword)) for keyword in ("RescaleSlope", "RescaleIntercept"))
         groups = ((functional_group(dataset, index, name), keywords) for name, keywords in _PHASE_KEYWORDS.items())
         frames.append(
             Frame(
                 path,
                 index,
                 shape,
-                _numbers(functional_group(dataset, index, "PlanePositionSequence"), "ImagePositionPatient"),
-                _numbers(functional_group(dataset, index, "PlaneOrientationSequence"), "ImageOrientationPatient"),
-                _numbers(measures, "PixelSpacing"),
-                tuple(abs(mm) for mm in _numbers(measures, "SpacingBetweenSlices", "SliceThickness") if mm),
+                numbers(functional_group(dataset, index, "PlanePositionSequence"), "ImagePositionPatient"),
+                numbers(functional_group(dataset, index, "PlaneOrientationSequence"), "ImageOrientationPatient"),
+                numbers(measures, "PixelSpacing"),
+                tuple(abs(mm) for mm in numbers(measures, "SpacingBetweenSlices", "SliceThickness") if mm),
                 (slope or 1.0, intercept),
-                (*(_numbers(group, *keywords) for group, keywords in groups), str(dataset.get("AcquisitionTime"))),
+                (*(numbers(group, *keywords) for group, keywords in groups), str(dataset.get("AcquisitionTime"))),
             )
         )
     return tuple(frames)
@@ -115,14 +115,14 @@ def functional_group(dataset: "Dataset", index: int, name: str) -> "Dataset":
     return dataset
 
 
-def _numbers(dataset: "Dataset", *keywords: str) -> Numbers:
+def numbers(dataset: "Dataset", *keywords: str) -> Numbers:
     """The elements' values in a row, less those that are absent, empty or not finite numbers."""
     found: list[float] = []
     for keyword in keywords:
         try:
             value: Any = dataset.get(keyword)
-            numbers = [float(each) for each in (value if isinstance(value, Sequence) else [value])]
+            own = [float(each) for each in (value if isinstance(value, Sequence) else [value])]
         except (TypeError, ValueError):
             continue
-        found += numbers if all(map(math.isfinite, numbers)) else []
+        found += own if all(map(math.isfinite, own)) else []
     return tuple(found)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from graftseg.errors import DataError
 from graftseg.scans.dicom.files import parsing, read_from
-from graftseg.scans.dicom.frames import Frame, read_frames
+from graftseg.scans.dicom.frames import Frame, numbers, read_frames
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -22,6 +22,7 @@ _SEGMENT_CLASSES: dict[str, Kind] = {f"{_STORAGE}66.4": "SEG", f"{_STORAGE}66.7"
 _NO_IMAGE_CLASSES = (f"{_STORAGE}481.2", f"{_STORAGE}4.2")  # a dose and a spectrum have rows and columns too
 _SECONDARY_CAPTURE = f"{_STORAGE}7"
 _SLICE_MODALITIES = ("CT", "MR", "PT")
+_SPACING_KEYWORDS = ("SpacingBetweenSlices", "PixelSpacing", "ImagerPixelSpacing")
 _REFERENCE_SEQUENCES = ("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence")
 _FRAME_OF_REFERENCE = slice(0x00200052, 0x00200053)
 _REFERENCE_KEYWORDS = ("ReferencedSOPInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
@@ -33,7 +34,7 @@ class Instance:
     the same three kinds that a file of segments names.
 
     `patient` is a digest of the patient's ID. `fault` says why the file cannot be read, if so.
-    `is_plain` means one frame whose values SimpleITK rescales rightly by itself.
+    `is_plain` means one frame that ITK reads and rescales rightly as it is.
     """
 
     path: Path
@@ -83,6 +84,7 @@ def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | No
         str(dataset.get(f"{of}UID") or "") for of in ("SOPInstance", "SeriesInstance", "FrameOfReference")
     )
     photometric, patient = dataset.get("PhotometricInterpretation"), str(dataset.get("PatientID") or "")
+    has_no_spacing = 0 in numbers(dataset, *_SPACING_KEYWORDS)
     return Instance(
         path,
         kind,
@@ -93,7 +95,7 @@ def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | No
         _whole_number(dataset, "InstanceNumber"),
         frames,
         3 if photometric == "PALETTE COLOR" else int(dataset.get("SamplesPerPixel") or 1),
-        "NumberOfFrames" not in dataset and photometric != "MONOCHROME1",
+        "NumberOfFrames" not in dataset and photometric != "MONOCHROME1" and not has_no_spacing,
         _references(dataset) if kind in ("SEG", "RTSTRUCT") else (),
         fault,
     )

@@ -46,7 +46,8 @@ def read(series: Series) -> Raster:
 def _stored(instance: Instance) -> NDArray[Any]:
     """Values before rescaling, with MONOCHROME1 mirrored in the range of its bits.
 
-    ITK rescales every frame as the first, and fails on signed MONOCHROME1. So it gets a copy with the pixels alone.
+    ITK knows one rescaling to a file, and fails on signed MONOCHROME1 and on a spacing of 0. So it gets a private
+    copy with the pixels alone.
     """
     from pydicom import Dataset
 
