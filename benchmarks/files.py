@@ -42,12 +42,17 @@ def forms(model: graftseg.Model, scan: str, names: list[str], folder: Path) -> N
     image = nibabel.load(scan)
     values = image.get_fdata().round().astype(np.int16)
     clean = model.predict(values, affine=image.affine)
-    present = [value for value in clean.labels if (clean.voxels == value).any()]
+    sizes_ml = {v: n * clean.scan.geometry.voxel_ml for v in clean.labels if (n := (clean.voxels == v).sum())}
     for number, name in enumerate(names):
         (outcome,) = model.predict_files(FORMS[name](values, image.affine, folder / str(number)), folder / "out" / name)
         mask = on_grid(folder / "out" / name / outcome.output, clean.scan)
-        scores = [dice(mask == value, clean.voxels == value) for value in present]
-        print(f"{name}: mean Dice {np.mean(scores):.2f}, lowest {min(scores):.2f} (at least {least_dice(name)})")
+        scores = {value: dice(mask == value, clean.voxels == value) for value in sizes_ml}
+        worst, mean = min(scores, key=scores.get), np.mean(list(scores.values()))
+        print(
+            f"{name}: mean Dice {mean:.2f} (at least {least_dice(name)}); all structures as one "
+            f"{dice(mask > 0, clean.voxels > 0):.2f}; lowest {scores[worst]:.2f}, "
+            f"for {clean.labels[worst]} of {sizes_ml[worst]:.1f} mL"
+        )
     result = model.predict(FORMS["DICOM"](values, image.affine, folder / "series"))
     for ending in (".seg.nrrd", ".seg.dcm", ".rtstruct.dcm"):
         seconds = timed(result.save, path := folder / f"a{ending}")

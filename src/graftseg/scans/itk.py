@@ -49,7 +49,8 @@ def read(header: TextHeader) -> Raster:
         # Numbers written out as text take a character each, at the least.
         header.payload.check(math.prod(size) * components * (1 if header.is_text else _item_bytes(reader)))
         affine = _affine(reader, header)
-        values = _voxels(reader).reshape(*size[::-1], components)
+    with viewing(header.path, header.io, header.path) as voxels:
+        values = np.array(voxels).reshape(*size[::-1], components)
     values = np.moveaxis(values, -1, 0).T.reshape((*(*size, 1)[:3], -1), order="F")
     shape = size if values.shape[3] == 1 else (*size, 1)[:3]
     native = NativeGrid(shape, affine, Orientation.nearest(affine), header=header, is_placed=header.is_placed)
@@ -62,10 +63,14 @@ def count_frames(header: TextHeader) -> int:
     return math.prod(size[3:]) * components
 
 
-def read_voxels(path: Path, io: str, source: Path) -> NDArray[Any]:
-    """A file's (Z, Y, X) or (Z, Y, X, C) values. Messages name `source`."""
+@contextmanager
+def viewing(path: Path, io: str, source: Path) -> Iterator[NDArray[Any]]:
+    """A file's (Z, Y, X) or (Z, Y, X, C) values in ITK's memory, which is freed afterwards. Errors name `source`."""
+    import SimpleITK
+
     with _reader(path, io, source) as reader:
-        return _voxels(reader)
+        image = reader.Execute()
+    yield SimpleITK.GetArrayViewFromImage(image)
 
 
 def own_grid_fields(like: Scan, io: str, frames: int) -> dict[str, str]:
@@ -99,12 +104,6 @@ def _reader(path: Path, io: str, source: Path | None = None) -> Iterator["ImageF
         raise DataError(
             f"{source or path}: damaged, or in a form that is not read ({cause}). Export it again."
         ) from error
-
-
-def _voxels(reader: "ImageFileReader") -> NDArray[Any]:
-    import SimpleITK
-
-    return SimpleITK.GetArrayFromImage(reader.Execute())
 
 
 def _checked_size(reader: "ImageFileReader", path: Path) -> tuple[tuple[int, ...], int]:

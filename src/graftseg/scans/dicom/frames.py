@@ -1,22 +1,20 @@
 """Where each frame of a DICOM file lies. Enhanced files say so per frame, and the others once."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
+from graftseg.scans.dicom.elements import Numbers, numbers, text
 from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
 from graftseg.scans.limits import MAX_FRAMES, MAX_PICTURE_PIXELS, check_count, check_size
 
 if TYPE_CHECKING:
     from pydicom import Dataset
-
-Numbers = tuple[float, ...]
 
 SAME_DIRECTION = 0.005
 """How far apart the direction cosines of two parallel frames may be, since they are stored rounded."""
@@ -76,7 +74,7 @@ class Frame:
 
 
 def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
-    count, shape = int(dataset.get("NumberOfFrames") or 1), (int(dataset.Rows), int(dataset.Columns))
+    count, shape = int(sum(numbers(dataset, "NumberOfFrames")) or 1), (int(dataset.Rows), int(dataset.Columns))
     check_size(path, shape[::-1], MAX_PICTURE_PIXELS)
     check_count(path, count, "frames", MAX_FRAMES)
     described = len(dataset.get("PerFrameFunctionalGroupsSequence") or ())
@@ -98,7 +96,7 @@ def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
                 numbers(measures, "PixelSpacing"),
                 tuple(abs(mm) for mm in numbers(measures, "SpacingBetweenSlices", "SliceThickness") if mm),
                 (slope or 1.0, intercept),
-                (*(numbers(group, *keywords) for group, keywords in groups), str(dataset.get("AcquisitionTime"))),
+                (*(numbers(group, *keywords) for group, keywords in groups), text(dataset, "AcquisitionTime")),
             )
         )
     return tuple(frames)
@@ -106,23 +104,10 @@ def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
 
 def functional_group(dataset: "Dataset", index: int, name: str) -> "Dataset":
     """The frame's own group of this name, or the shared one, or else the file's top level."""
-    if name and "NumberOfFrames" in dataset:
+    if name and text(dataset, "NumberOfFrames"):
         own = dataset.get("PerFrameFunctionalGroupsSequence")
         for holder in (*([own[index]] if own else ()), *(dataset.get("SharedFunctionalGroupsSequence") or ())):
             if items := holder.get(name):
                 group: Dataset = items[0]
                 return group
     return dataset
-
-
-def numbers(dataset: "Dataset", *keywords: str) -> Numbers:
-    """The elements' values in a row, less those that are absent, empty or not finite numbers."""
-    found: list[float] = []
-    for keyword in keywords:
-        try:
-            value: Any = dataset.get(keyword)
-            own = [float(each) for each in (value if isinstance(value, Sequence) else [value])]
-        except (TypeError, ValueError):
-            continue
-        found += own if all(map(math.isfinite, own)) else []
-    return tuple(found)

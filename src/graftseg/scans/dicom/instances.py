@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from graftseg.errors import DataError
+from graftseg.scans.dicom.elements import numbers, text, values
 from graftseg.scans.dicom.files import parsing, read_from
-from graftseg.scans.dicom.frames import Frame, numbers, read_frames
+from graftseg.scans.dicom.frames import Frame, read_frames
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -80,16 +81,14 @@ def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | No
         except DataError as error:
             fault = str(error)
         kind = _image_kind(dataset, frames, sop_class.startswith(_SECONDARY_CAPTURE))
-    own, series, world = (
-        str(dataset.get(f"{of}UID") or "") for of in ("SOPInstance", "SeriesInstance", "FrameOfReference")
-    )
-    photometric, patient = dataset.get("PhotometricInterpretation"), str(dataset.get("PatientID") or "")
+    own, series, world = (text(dataset, f"{of}UID") for of in ("SOPInstance", "SeriesInstance", "FrameOfReference"))
+    photometric, patient = text(dataset, "PhotometricInterpretation"), text(dataset, "PatientID")
     has_no_spacing = 0 in numbers(dataset, *_SPACING_KEYWORDS)
     return Instance(
         path,
         kind,
         (own, series, world),
-        str(dataset.get("StudyInstanceUID") or ""),
+        text(dataset, "StudyInstanceUID"),
         patient and hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:12],
         _whole_number(dataset, "SeriesNumber"),
         _whole_number(dataset, "InstanceNumber"),
@@ -102,12 +101,12 @@ def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | No
 
 
 def _image_frames(dataset: "Dataset", path: Path, bytes_left: int) -> tuple[Frame, ...]:
-    if "MOSAIC" in (dataset.get("ImageType") or ()):
+    if "MOSAIC" in values(dataset, "ImageType"):
         raise DataError(f"{path}: it is a mosaic, with its slices side by side. Convert it with dcm2niix.")
     frames = read_frames(dataset, path)
     syntax = dataset.file_meta.get("TransferSyntaxUID")
     if syntax is None or not (syntax.is_compressed or syntax.is_deflated):
-        samples = 2 if dataset.get("PhotometricInterpretation") == "YBR_FULL_422" else dataset.get("SamplesPerPixel")
+        samples = 2 if text(dataset, "PhotometricInterpretation") == "YBR_FULL_422" else dataset.get("SamplesPerPixel")
         expected = len(frames) * math.prod(frames[0].shape) * (samples or 1) * dataset.BitsAllocated // 8
         if bytes_left < expected:
             raise DataError(f"{path}: truncated, with {bytes_left:,} of {expected:,} bytes. Copy it again.")
@@ -118,20 +117,17 @@ def _image_frames(dataset: "Dataset", path: Path, bytes_left: int) -> tuple[Fram
 
 
 def _image_kind(dataset: "Dataset", frames: tuple[Frame, ...], is_capture: bool) -> Kind:
-    if "LOCALIZER" in (dataset.get("ImageType") or ()):
+    if "LOCALIZER" in values(dataset, "ImageType"):
         return "aside"
     if frames and frames[0].is_placed:
         return "slice"
     if is_capture:
         return "aside"
-    return "slice" if dataset.get("Modality") in _SLICE_MODALITIES else "picture"
+    return "slice" if text(dataset, "Modality") in _SLICE_MODALITIES else "picture"
 
 
 def _whole_number(dataset: "Dataset", keyword: str) -> int | None:
-    try:
-        return int(dataset.get(keyword))
-    except (TypeError, ValueError, OverflowError):
-        return None
+    return next(map(int, numbers(dataset, keyword)), None)
 
 
 def _references(dataset: "Dataset") -> tuple[frozenset[str], ...]:

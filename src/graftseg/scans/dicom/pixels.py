@@ -1,6 +1,8 @@
 """A series' values, rescaled and with bright as high."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +32,21 @@ def read(series: Series) -> Raster:
     shape = phases[0][0].shape
     values = np.empty((len(phases), samples, len(phases[0]), *shape), np.float32)
     for instance in series.instances:
-        decoded = itk.read_voxels(instance.path, IO, instance.path) if instance.is_plain else _stored(instance)
-        if decoded.shape != (len(instance.frames), *shape, samples)[: 3 + (samples > 1)]:
-            raise DataError(f"{instance.path}: its pixels are not of the size that its series has. Export it again.")
-        for frame, plane in zip(instance.frames, decoded, strict=True):
-            t, k = places[frame.path, frame.index]
-            values[t, :, k] = np.moveaxis(np.atleast_3d(plane), 2, 0)
-            if not instance.is_plain:
-                values[t, :, k] = values[t, :, k] * frame.rescale[0] + frame.rescale[1]
+        with itk.viewing(instance.path, IO, instance.path) if instance.is_plain else _stored(instance) as decoded:
+            if decoded.shape != (len(instance.frames), *shape, samples)[: 3 + (samples > 1)]:
+                raise DataError(f"{instance.path}: its pixels are not of its series' size. Export it again.")
+            for frame, plane in zip(instance.frames, decoded, strict=True):
+                t, k = places[frame.path, frame.index]
+                values[t, :, k] = np.moveaxis(np.atleast_3d(plane), 2, 0)
+                if not instance.is_plain:
+                    values[t, :, k] = values[t, :, k] * frame.rescale[0] + frame.rescale[1]
     channels = values.reshape(-1, *values.shape[2:])
     inside = channels if native.is_picture else native.orientation.inward(channels.T)
     return Raster(inside, native, may_be_time=len(phases) > 1)
 
 
-def _stored(instance: Instance) -> NDArray[Any]:
+@contextmanager
+def _stored(instance: Instance) -> Iterator[NDArray[Any]]:
     """Values before rescaling, with MONOCHROME1 mirrored in the range of its bits.
 
     ITK knows one rescaling to a file, and fails on signed MONOCHROME1 and on a spacing of 0. So it gets a private
@@ -64,5 +67,5 @@ def _stored(instance: Instance) -> NDArray[Any]:
             bare.save_as(Path(folder, "pixels"), enforce_file_format=True)
             top = -1 if bare.PixelRepresentation else 2**bare.BitsStored - 1
         del dataset, bare, part
-        stored = itk.read_voxels(Path(folder, "pixels"), IO, instance.path)
-    return top - stored if is_inverted else stored
+        with itk.viewing(Path(folder, "pixels"), IO, instance.path) as stored:
+            yield top - stored if is_inverted else stored

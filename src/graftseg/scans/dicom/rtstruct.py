@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from graftseg.errors import DataError
 from graftseg.scans.dicom import derived
+from graftseg.scans.dicom.elements import values
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.frames import Frame
 from graftseg.scans.dicom.outlines import Outline, fill, trace
@@ -26,7 +27,6 @@ MAX_OFF_SLICE = 0.25
 """How far a contour may lie from the middle of a slice, as a share of the gap between slices."""
 
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
-_CONTOUR_DATA = 0x30060050
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
@@ -148,9 +148,8 @@ def _draw(name: str, contours: Sequence["Dataset"], path: Path, scan: Scan) -> B
 
 
 def _points(contour: "Dataset") -> NDArray[np.float64]:
-    """(N, 3) in LPS. pydicom would make an object of each number, of which there are millions."""
-    text = contour.get_item(_CONTOUR_DATA).value
-    points = np.array(text.strip(b"\0 ").split(b"\\") if isinstance(text, bytes) else text, np.float64).reshape(-1, 3)
+    """(N, 3) in LPS."""
+    points = np.array(values(contour, "ContourData"), np.float64).reshape(-1, 3)
     if not np.isfinite(points).all() or len(points) < int(contour.get("NumberOfContourPoints") or 0):
         raise ValueError("a contour is cut short, or not made of numbers")
     return points
