@@ -13,7 +13,7 @@ import SimpleITK
 import slicerio
 from forms import on_grid
 from scans.builders import is_in_place, ramp, random_affine, save_itk
-from scans.dicom_builders import AXIAL, LPS, enhanced, save_all, slices
+from scans.dicom_builders import AXIAL, LPS, POSES, enhanced, save_all, slices
 from scipy import ndimage
 
 from graftseg.inference.colours import colour_of
@@ -27,14 +27,6 @@ MASKS = {
     "liver": (_RADIUS < 11) & ((_RADIUS > 6) | (_RADIUS < 2.5)),  # a ring around an island
     "Läsion": _BLOTS & (np.arange(9) % 4 != 2),  # holes, touching corners, the image's edge and empty slices
     "kidney_left": VALUES < 0,
-}
-POSES = {
-    "supine": AXIAL,
-    "columns to anterior": AXIAL * [1, -1, 1, 1],
-    "feet first": AXIAL * [-1, 1, -1, 1],
-    "prone": AXIAL * [-1, -1, 1, 1],
-    "sagittal": AXIAL[:, [1, 2, 0, 3]],
-    "oblique": random_affine(0),
 }
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
+from scans.builders import random_affine
 
 LPS = np.diag([-1.0, -1, 1, 1])
 AXIAL = LPS @ np.array([[1.5, 0, 0, -10], [0, 2, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])
@@ -19,6 +20,14 @@ PATIENT = {"PatientName": "Prüfling^Secret", "PatientID": "SECRET-ID", "Patient
 CT_TAGS = {"PatientSex": "O", "StudyDate": "20200102", "StudyTime": "101010", "StudyID": "7", "AccessionNumber": "8"}
 CT_TAGS |= dict.fromkeys(("ReferringPhysicianName", "PositionReferenceIndicator", "Manufacturer", "KVP"), "")
 CT_TAGS |= {"PatientPosition": "HFS", "BodyPartExamined": "ABDOMEN", "AcquisitionNumber": 1}
+POSES = {
+    "supine": AXIAL,
+    "columns to anterior": AXIAL * [1, -1, 1, 1],
+    "feet first": AXIAL * [-1, 1, -1, 1],
+    "prone": AXIAL * [-1, -1, 1, 1],
+    "sagittal": AXIAL[:, [1, 2, 0, 3]],
+    "oblique": random_affine(0),
+}
 
 
 def item(**elements) -> Dataset:

@@ -161,7 +161,8 @@ def test_every_transfer_syntax_gives_the_same_values(tmp_path, syntax, photometr
 def test_a_file_cut_anywhere_is_refused_by_name(tmp_path, syntax):
     path = save(recoded(slices(noise(40, 36, 1, dtype=np.uint16))[0], syntax), tmp_path / "a.dcm")
     whole = path.read_bytes()
-    for length in (*range(0, len(whole) - 12, 61), len(whole) - 12):
+    step = 7 if syntax == uid.ExplicitVRLittleEndian else 61
+    for length in (*range(0, 1000, step), *range(1000, len(whole) - 12, 200), len(whole) - 12):
         path.write_bytes(whole[:length])
         (found,) = find_inputs([tmp_path])
         with pytest.raises(DataError, match=r"a\.dcm"):

@@ -8,6 +8,7 @@ import SimpleITK
 from hypothesis import given, settings
 from hypothesis.extra.numpy import array_shapes, arrays
 from pydicom import uid
+from scans import dicom_builders
 from scans.builders import AFFINE, blocks, noise, ramp, random_affine, save_nifti, save_picture, save_slicer
 from scans.dicom_builders import AXIAL, LPS, box, enhanced, image, save, save_all, segmentation, slices, structure_set
 from scipy import ndimage
@@ -19,15 +20,7 @@ from graftseg.scans.dicom.outlines import fill, trace
 VALUES = ramp(9, 7, 5)
 ORGAN, LESION = (np.zeros(VALUES.shape, np.bool_) for _ in range(2))
 ORGAN[1:7, 1:6, [0, 1, 4]], ORGAN[3, 3], LESION[4:9, 2:4, 1] = True, False, True
-POSES = {
-    "supine": AXIAL,
-    "columns to anterior": AXIAL * [1, -1, 1, 1],
-    "feet first": AXIAL * [-1, 1, -1, 1],
-    "prone": AXIAL * [-1, -1, 1, 1],
-    "sagittal": AXIAL[:, [1, 2, 0, 3]],
-    "oblique": random_affine(0),
-    "tilted": random_affine(1, shear=0.3),
-}
+POSES = dicom_builders.POSES | {"tilted": random_affine(1, shear=0.3)}
 
 
 def drawn(path, scan):

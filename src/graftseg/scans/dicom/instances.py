@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Kind = Literal["slice", "picture", "aside", "SEG", "RTSTRUCT"]
 """A slice is part of a volume, and a picture stands alone. An aside is a localiser or a saved screen."""
 
+_IDENTIFYING_GROUP = 8
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
 _SEGMENT_CLASSES: dict[str, Kind] = {f"{_STORAGE}66.4": "SEG", f"{_STORAGE}66.7": "SEG", f"{_STORAGE}481.3": "RTSTRUCT"}
 _NO_IMAGE_CLASSES = (f"{_STORAGE}481.2", f"{_STORAGE}4.2")  # a dose and a spectrum have rows and columns too
@@ -68,8 +69,8 @@ def read_instance(path: Path) -> Instance | None:
 
 def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | None:
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID
-    if not dataset:
-        raise EOFError
+    if all(tag.group == _IDENTIFYING_GROUP for tag in dataset.keys()):  # noqa: SIM118 (iterating it would parse them)
+        raise EOFError  # cut short before it says what it is
     frames: tuple[Frame, ...] = ()
     kind, fault = _SEGMENT_CLASSES.get(sop_class), None
     if kind is None:

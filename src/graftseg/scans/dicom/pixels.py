@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from graftseg.scans.dicom.stacking import stack
 from graftseg.scans.raster import Raster
 
 IO = "GDCMImageIO"
+_DECODING_THREADS = 2  # ITK releases the interpreter's lock
 _MULTI_FRAME_CAPTURE = "1.2.840.10008.5.1.4.1.1.7.3"
 _PIXEL_DESCRIPTION, _PALETTE, _PIXELS = slice(0x00280002, 0x00280104), slice(0x00281101, 0x00281224), 0x7FE0
 
@@ -31,7 +33,8 @@ def read(series: Series) -> Raster:
     places = {(frame.path, frame.index): (t, k) for t, phase in enumerate(phases) for k, frame in enumerate(phase)}
     shape = phases[0][0].shape
     values = np.empty((len(phases), samples, len(phases[0]), *shape), np.float32)
-    for instance in series.instances:
+
+    def decode(instance: Instance) -> None:
         with itk.viewing(instance.path, IO, instance.path) if instance.is_plain else _stored(instance) as decoded:
             if decoded.shape != (len(instance.frames), *shape, samples)[: 3 + (samples > 1)]:
                 raise DataError(f"{instance.path}: its pixels are not of its series' size. Export it again.")
@@ -40,6 +43,9 @@ def read(series: Series) -> Raster:
                 values[t, :, k] = np.moveaxis(np.atleast_3d(plane), 2, 0)
                 if not instance.is_plain:
                     values[t, :, k] = values[t, :, k] * frame.rescale[0] + frame.rescale[1]
+
+    with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+        list(pool.map(decode, series.instances))
     channels = values.reshape(-1, *values.shape[2:])
     inside = channels if native.is_picture else native.orientation.inward(channels.T)
     return Raster(inside, native, may_be_time=len(phases) > 1)
