@@ -116,10 +116,14 @@ def recoded(dataset: Dataset, syntax: str) -> Dataset:
             written = pydicom.dcmread(path)
         assert written.file_meta.TransferSyntaxUID == syntax
         dataset["PixelData"] = written["PixelData"]
-    elif syntax in (uid.JPEG2000Lossless, uid.JPEG2000):
-        stream = io.BytesIO()
+    elif syntax in (uid.JPEG2000Lossless, uid.JPEG2000, uid.JPEGBaseline8Bit):
+        stream, picture = io.BytesIO(), Image.fromarray(dataset.pixel_array)
         lossy = {"irreversible": True, "quality_mode": "dB", "quality_layers": [85]} if syntax == uid.JPEG2000 else {}
-        Image.fromarray(dataset.pixel_array).save(stream, "JPEG2000", no_jp2=True, **lossy)
+        if syntax == uid.JPEGBaseline8Bit:
+            picture.save(stream, "JPEG", subsampling="4:2:2")
+            dataset.PhotometricInterpretation = "YBR_FULL_422"
+        else:
+            picture.save(stream, "JPEG2000", no_jp2=True, **lossy)
         dataset.PixelData = encapsulate([stream.getvalue()])
         dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
     elif syntax == uid.ExplicitVRBigEndian:

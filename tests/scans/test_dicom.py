@@ -115,6 +115,7 @@ def changed(dataset, **elements):
         (lambda s: [*s[:6], changed(s[6], ImagePositionPatient=None)], "lacks its position"),
         (lambda s: [changed(each, ImageOrientationPatient=None) for each in s], "lacks its position"),
         (lambda s: [*s[:6], changed(s[6], PixelData=s[6].PixelData[:20])], r"IM\d: truncated"),
+        (lambda s: [*s[:6], changed(s[6], SOPClassUID=uid.SecondaryCaptureImageStorage, PixelData=b"")], "truncated"),
         (lambda s: [changed(each, ImageType=["ORIGINAL", "MOSAIC"]) for each in s], "mosaic.* 6 more"),
         (lambda s: [enhanced(s[:3] + s[4:])], r"missing between IM0, frame 3 .* and IM0, frame 4"),
         (lambda s: [changed(s[0], NumberOfFrames=5, Rows=1)], "neither positions nor times"),
@@ -209,6 +210,22 @@ def test_images_with_no_position_are_a_picture_each(tmp_path):
         assert np.array_equal(scan.pixels[:, 0], expected) and scan.may_be_time == (expected is cine)
     with pytest.raises(DataError, match="both frames and colours"):
         read_scan(save(image(noise(2, 5, 6, 3), PhotometricInterpretation="RGB", FrameTime=30), tmp_path / "d"))
+
+
+@pytest.mark.parametrize("frame_count", [{}, {"NumberOfFrames": 1}])
+def test_a_palette_and_a_colour_jpeg_are_read_as_rgb(tmp_path, frame_count):
+    table, indices = noise(256, 3), noise(16, 16)
+    paletted = image(indices, uid.UltrasoundImageStorage, PhotometricInterpretation="PALETTE COLOR")
+    for colour, levels in zip(("Red", "Green", "Blue"), table.T, strict=True):
+        paletted.add_new(f"{colour}PaletteColorLookupTableDescriptor", "US", [256, 0, 8])
+        paletted.add_new(f"{colour}PaletteColorLookupTableData", "OW", levels.tobytes())
+    orange = np.full((16, 16, 3), [230, 120, 20], np.uint8)
+    photo = recoded(
+        image(orange, uid.VLPhotographicImageStorage, PhotometricInterpretation="RGB"), uid.JPEGBaseline8Bit
+    )
+    for dataset, expected in ((paletted, table[indices]), (photo, orange)):
+        scan = read_scan(save(changed(dataset, **frame_count), tmp_path / "a"))
+        assert np.abs(np.moveaxis(scan.pixels[:, 0], 0, 2) - expected).max() <= 2
 
 
 def test_a_header_that_claims_too_much_is_refused_before_decoding(tmp_path, monkeypatch):

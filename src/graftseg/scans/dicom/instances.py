@@ -70,7 +70,7 @@ def read_instance(path: Path) -> Instance | None:
 def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | None:
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID
     if all(tag.group == _IDENTIFYING_GROUP for tag in dataset.keys()):  # noqa: SIM118 (iterating it would parse them)
-        raise EOFError  # cut short before it says what it is
+        raise EOFError  # cut so short that not even its class can be trusted
     frames: tuple[Frame, ...] = ()
     kind, fault = _SEGMENT_CLASSES.get(sop_class), None
     if kind is None:
@@ -120,7 +120,7 @@ def _image_frames(dataset: "Dataset", path: Path, bytes_left: int) -> tuple[Fram
 def _image_kind(dataset: "Dataset", frames: tuple[Frame, ...], is_capture: bool) -> Kind:
     if "LOCALIZER" in values(dataset, "ImageType"):
         return "aside"
-    if frames and frames[0].is_placed:
+    if frames[0].is_placed if frames else "ImagePositionPatient" in dataset:
         return "slice"
     if is_capture:
         return "aside"
