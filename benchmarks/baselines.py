@@ -51,9 +51,10 @@ class FineTuning(Supervised):
     teacher: Segmenter = field(init=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.teacher = copy.deepcopy(self.network).eval().requires_grad_(False)
 
-    def loss(self) -> Tensor:
+    def loss(self, done: float) -> Tensor:
         batch = self.draw().to(self.compute.device)
         student, new = self.seen(self.network, batch), ~self.old
         labelled = segmentation_loss(student.logits[:, new], batch.targets[:, new], batch.known[:, new], self.weights)
@@ -67,7 +68,7 @@ class FineTuning(Supervised):
         hooks = [up.register_forward_hook(lambda *call: maps.append(call[-1].float())) for up in network.decoder.ups]
         with self.compute.autocast():
             tokens = network.encode(batch.images, batch.places)
-            logits = network.decode(batch.images, tokens)
+            logits, _ = network.decode(batch.images, tokens)
         for hook in hooks:
             hook.remove()
         return Seen(tokens[0].float(), maps, logits)

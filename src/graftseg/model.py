@@ -74,15 +74,48 @@ class Model:
         is given. `steps` with `seed` repeats exactly. `labels` names structures by their value in the masks.
         """
         budget = Budget(minutes, steps, started or time.monotonic())
-        if not 0 <= seed < 2**63:
-            raise GraftsegError(f"--seed is {seed}. Give a whole number from 0 to {2**63 - 1}.")
+        _check_seed(seed)
         from graftseg.store.writing import writing
         from graftseg.training.learning import Lesson, learn
 
-        chosen = None if recipe is None else Path(recipe)
-        lesson = Lesson(Path(data), name, budget, chosen, extends, replaces, labels or {}, seed)
+        lesson = Lesson(Path(data), name, budget, _path(recipe), extends, replaces, labels or {}, seed)
         with writing(self.folder) as writer, self._computing(writer.model) as library:
             return learn(lesson, library, writer, self._progress)
+
+    def adapt(
+        self,
+        *,
+        target: Location,
+        name: str,
+        source: Location | None = None,
+        from_expert: str | None = None,
+        minutes: float | None = None,
+        steps: int | None = None,
+        replaces: str | None = None,
+        recipe: Location | None = None,
+        labels: Mapping[int, str] | None = None,
+        seed: int = 0,
+        started: float | None = None,
+    ) -> Expert:
+        """Add an expert for the unlabelled scans in `target`, and return its record, with the signs in `adaptation`.
+
+        It learns from the labelled scans in `source` or, where those are gone, `from_expert` alone. One that did not
+        work raises `GraftsegError`, and is not stored. The other options are `learn`'s.
+        """
+        budget = Budget(minutes, steps, started or time.monotonic())
+        _check_seed(seed)
+        if (source is None) == (from_expert is None):
+            raise GraftsegError("Give --source with labelled scans, or --from with an expert, but not both.")
+        if labels and source is None:
+            raise GraftsegError("--label names the labels of --source. With --from, structures keep their names.")
+        from graftseg.store.writing import writing
+        from graftseg.training.adaptation.adapting import Request, adapt
+
+        request = Request(
+            _path(source), from_expert, Path(target), name, budget, _path(recipe), replaces, labels or {}, seed
+        )
+        with writing(self.folder) as writer, self._computing(writer.model) as library:
+            return adapt(request, library, writer, self._progress)
 
     def predict(
         self,
@@ -186,6 +219,15 @@ def evaluate_masks(
     if not Path(masks).is_dir():
         raise GraftsegError(f"{masks}: no such folder. Give a model, or a folder of masks.")
     return evaluating.evaluate_masks(Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet))
+
+
+def _check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**63:
+        raise GraftsegError(f"--seed is {seed}. Give a whole number from 0 to {2**63 - 1}.")
+
+
+def _path(given: Location | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def _paths(given: object) -> list[Path]:

@@ -28,6 +28,10 @@ Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda
 Threads = Annotated[int | None, Option(help="The cores to use.  [default: all that are allowed]")]
 Labels = Annotated[list[str] | None, Option("--label", metavar="VALUE=NAME", help="Name a label. Repeatable.")]
 ExpertName = Annotated[str | None, Option("--expert", metavar="E", help="Use this expert, and skip the router.")]
+NewName = Annotated[str, Option(help="The new expert's name.")]
+Minutes = Annotated[float | None, Option(help="Wall time for the whole command.")]
+Steps = Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")]
+Replaces = Annotated[str | None, Option(metavar="E", help="Start from this expert, and take over from it.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -35,11 +39,11 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 def learn(
     model: ModelFolder,
     data: Data,
-    name: Annotated[str, Option(help="The new expert's name.")],
-    minutes: Annotated[float | None, Option(help="Wall time for the whole command.")] = None,
-    steps: Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")] = None,
+    name: NewName,
+    minutes: Minutes = None,
+    steps: Steps = None,
     extends: Annotated[str | None, Option(metavar="E", help="Join this expert's family.")] = None,
-    replaces: Annotated[str | None, Option(metavar="E", help="Start from this expert, and take over from it.")] = None,
+    replaces: Replaces = None,
     recipe: Annotated[str | None, Option(help="default, setr-moe, swin-moe, or a TOML file.")] = None,
     label: Labels = None,
     seed: int = 0,
@@ -47,7 +51,6 @@ def learn(
     threads: Threads = None,
 ) -> None:
     """Add an expert for a labelled data set. The first one creates the model."""
-    started = time.monotonic() - time.process_time()  # the interpreter's start-up counts too
     expert = Model(model, device=device, threads=threads).learn(
         data,
         name=name,
@@ -58,9 +61,42 @@ def learn(
         recipe=recipe,
         labels=_names(label),
         seed=seed,
-        started=started,
+        started=_started(),
     )
     printing.learned(expert)
+
+
+@app.command()
+def adapt(
+    model: ModelFolder,
+    target: Annotated[Path, Option(metavar="IMAGES", help="Unlabelled scans. Masks among them are never read.")],
+    name: NewName,
+    source: Annotated[Path | None, Option(metavar="DATA", help="Labelled scans of another kind.")] = None,
+    expert: Annotated[str | None, Option("--from", metavar="E", help="An expert, in place of --source.")] = None,
+    minutes: Minutes = None,
+    steps: Steps = None,
+    replaces: Replaces = None,
+    recipe: Annotated[str | None, Option(help="default, cycle-prototypes, or a TOML file.")] = None,
+    label: Labels = None,
+    seed: int = 0,
+    device: Device = None,
+    threads: Threads = None,
+) -> None:
+    """Add an expert for scans that nobody has labelled, such as another modality's."""
+    adapted = Model(model, device=device, threads=threads).adapt(
+        source=source,
+        from_expert=expert,
+        target=target,
+        name=name,
+        minutes=minutes,
+        steps=steps,
+        replaces=replaces,
+        recipe=recipe,
+        labels=_names(label),
+        seed=seed,
+        started=_started(),
+    )
+    printing.adapted(adapted)
 
 
 @app.command()
@@ -142,10 +178,15 @@ def demo(
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """Learn two synthetic tasks, and forget neither."""
+    """Learn two synthetic tasks, adapt one to another modality, and forget none."""
     from graftseg.demo import run_demo
 
     raise typer.Exit(not run_demo(out, device, threads))
+
+
+def _started() -> float:
+    """The interpreter's start-up counts towards the budget too."""
+    return time.monotonic() - time.process_time()
 
 
 def _names(pairs: list[str] | None) -> dict[int, str]:

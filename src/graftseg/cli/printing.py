@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from graftseg.store.plan import Plan
+from graftseg.store.signs import Adaptation
 
 if TYPE_CHECKING:
     from graftseg.datasets import Survey
@@ -36,6 +37,22 @@ def learned(expert: Expert) -> None:
         print(f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed.")
     else:
         print("No case was held out for validation.")
+
+
+def adapted(expert: Expert) -> None:
+    training, adaptation = expert.training, expert.adaptation
+    assert adaptation
+    effort = f"{training.steps} steps, {training.seconds:.0f} s in all"
+    print(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
+    signs = [(s, adaptation.signs[s.name]) for s in expert.structures]
+    _table(
+        ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality"),
+        [(s.name, s.value, e.agreement, e.confidence, e.plausibility, e.likeness, e.quality) for s, e in signs],
+    )
+    print(
+        f"Judged without labels on {adaptation.judged_cases} scans, it is {adaptation.verdict} (quality "
+        f"{adaptation.quality:.2f}). That is no Dice: look at some masks before you rely on them."
+    )
 
 
 def predicted(outcomes: Sequence[Outcome], out: Path) -> None:
@@ -101,6 +118,9 @@ def summarised(summary: dict[str, Any]) -> None:
             dice = f", validation Dice {fmean(scores.values()):.1f}" if (scores := training["validation_dice"]) else ""
             print(f"  Expert '{expert['name']}': {', '.join(facts)}")
             print(f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}")
+            if expert["adaptation"]:
+                judged = Adaptation.model_validate(expert["adaptation"])
+                print(f"    adapted: to {judged.target_cases} scans, {judged.verdict} (quality {judged.quality:.2f})")
             print(f"    plan: {Plan.model_validate(expert['plan']).describe()}")
 
 

@@ -9,6 +9,7 @@ from graftseg.datasets.predictions import read_prediction
 from graftseg.datasets.splits import Split, split
 from graftseg.datasets.structures import Structure, name_key
 from graftseg.datasets.threads import read_each
+from graftseg.datasets.unlabelled import find_unlabelled
 
 __all__ = [
     "Case",
@@ -21,6 +22,7 @@ __all__ = [
     "check",
     "distinct",
     "find_inputs",
+    "find_unlabelled",
     "name_key",
     "open_dataset",
     "read_each",

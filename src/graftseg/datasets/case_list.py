@@ -55,9 +55,9 @@ def is_case_list(path: Path) -> bool:
     return _table(path) is not None
 
 
-def read_case_list(path: Path, problems: list[str]) -> list[Case]:
+def read_case_list(path: Path, problems: list[str], with_labels: bool = True) -> list[Case]:
     """The cases of the list. Rows that are at fault are added to `problems`."""
-    table = _table(path)
+    table = _table(path, with_labels)
     if table is None:
         raise DataError(f"{path}: no row names the columns. Begin the list with: image,label,patient")
     columns, rows = table
@@ -97,15 +97,16 @@ def _opened(source: Source) -> Source:
     return next(iter(gather_series([source])), source)
 
 
-def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | None:
-    """The header is the first row that names both an image and a label column; it shows the delimiter."""
+def _table(path: Path, with_labels: bool = True) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | None:
+    """The header is the first row that names the columns that are needed; it shows the delimiter."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         for delimiter in DELIMITERS:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             for header in reader:
                 columns = _Columns.of(header)
-                if columns.images and columns.labels:
+                columns = columns if with_labels else replace(columns, labels={})
+                if columns.images and (columns.labels or not with_labels):
                     rows = ((reader.line_num, row) for row in reader if "".join(row).strip() and row != header)
                     return columns, [(line, dict(enumerate(map(str.strip, row)))) for line, row in rows]
     except UnicodeError as error:
@@ -118,7 +119,7 @@ def _table(path: Path) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | No
 def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
     masks = {place: name for place, name in columns.labels.items() if cells.get(place)}
     empty = [] if all(cells.get(place) for place in columns.images) else ["image"]
-    empty += [] if masks else ["label"]
+    empty += [] if masks or not columns.labels else ["label"]
     empty += [] if columns.patient is None or cells.get(columns.patient) else ["patient"]
     if empty:
         raise DataError(f"no {' or '.join(empty)} is given. Fill it in, or remove the row.")
@@ -129,7 +130,7 @@ def _case(cells: dict[int, str], columns: _Columns, folder: Path) -> Case:
     names = tuple(name for name in masks.values() if name)
     sources: tuple[Source, ...] = labels
     is_titled = bool(names)
-    if not is_titled and labels[0].is_dir():
+    if labels and not is_titled and labels[0].is_dir():
         sources = tuple(list_scans(labels[0]))
         if not sources:
             raise DataError("its label folder holds no mask. Add them, or remove the row.")
@@ -149,7 +150,7 @@ def default_name(images: tuple[Source, ...], labels: tuple[Source, ...]) -> str:
     """The first image's stem, less a channel number that its mask does not carry."""
     name = stem(images[0])
     numbered = channel_of(name)
-    return numbered[0] if numbered and numbered[1] == 0 and name not in stem(labels[0]) else name
+    return numbered[0] if numbered and numbered[1] == 0 and not any(name in stem(each) for each in labels[:1]) else name
 
 
 def _told_apart(cases: list[Case]) -> list[Case]:

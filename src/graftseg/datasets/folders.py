@@ -60,6 +60,17 @@ def pair_folder(root: Path, problems: list[str], notes: list[str]) -> tuple[str,
     return "a mask per structure" if any(case.label_names for case in cases) else layout, referred + cases
 
 
+def images_in(root: Path, problems: list[str]) -> list[Source]:
+    """The images alone, told from any masks as `pair_folder` tells them: by names and headers, never by pixels."""
+    folders = subfolders(root)
+    if image_folder := _role_folder(root, folders, IMAGE_WORDS):
+        return [source for source in _whole(image_folder, problems) if not holds_segments(source)]
+    _refuse_parts(root, folders)
+    files = _whole(root, problems)
+    masks = _masks_among(files, root)
+    return [source for source in files if source not in masks]
+
+
 def _whole(folder: Path, problems: list[str]) -> list[Source]:
     """Its scans and masks, less DICOM files too damaged to show what they belong to."""
     found = list_scans(folder)

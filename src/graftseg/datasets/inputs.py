@@ -53,6 +53,10 @@ def find_inputs(paths: Sequence[Path], skipped: Path | None = None) -> list[Inpu
         problems.append(f"{where}: no scan found. Give {READ} images, or folders of them.")
     if problems:
         raise DataError(problems)
+    return as_inputs(scans)
+
+
+def as_inputs(scans: list[Source]) -> list[Input]:
     return _uniquely_named(_grouped(scans))
 
 

@@ -19,7 +19,7 @@ _DEPTHS = (0.3, 0.5, 0.7)
 _SIDE_PX = 224
 _TOKENS = 8
 _BLANK = 0.03
-_SOFT_TISSUE = Window(low=-125, high=275, centre=20, spread=100)
+SOFT_TISSUE = Window(low=-125, high=275, centre=20, spread=100)
 _RIDGE = 0.3
 _GREY = 0.02  # JPEG's tints and a scanner's coloured captions do not make a colour picture
 
@@ -50,7 +50,7 @@ def thumbnails(scan: Scan) -> Tensor:
     axis = acquired_axis(scan)
     count, *size = np.moveaxis(scan.pixels[0], axis, 0).shape
     indices = sorted({int(depth * count) for depth in _DEPTHS})
-    windows = (_SOFT_TISSUE if not scan.is_picture and is_hounsfield(c) else None for c in scan.pixels)
+    windows = (SOFT_TISSUE if not scan.is_picture and is_hounsfield(c) else None for c in scan.pixels)
     height, width = (min(side, _SIDE_PX * 3 // 2) for side in size)
     slices = normalised(scan, View(windows=tuple(windows)), axis, (height, width), indices)
     peaks = slices.amax((0, 1))

@@ -34,6 +34,10 @@ def boxes(labels: NDArray[Any], groups: Sequence[NDArray[np.intp]]) -> list[Box 
     ]
 
 
+def box_around(mask: NDArray[np.bool_]) -> Box | None:
+    return boxes(mask.view(np.uint8), [np.array([1])])[0]
+
+
 def drop_strays(labels: NDArray[Any], structures: Sequence[Structure], parents: Mapping[str, str]) -> None:
     """In place, in a map (Z, Y, X) of 1 + each structure's index. A stray goes to the structure around it, if any."""
     names = [structure.name for structure in structures]

@@ -8,6 +8,7 @@ from torch import Tensor
 from graftseg.devices import Compute
 from graftseg.inference.drawing import Drawing
 from graftseg.inference.segmenting import segment
+from graftseg.networks.cycle import Cycle
 from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.networks.vit import Pretrained, VisionTransformer
 from graftseg.recipes import Recipe
@@ -17,6 +18,10 @@ from graftseg.store.plan import Plan
 from graftseg.store.records import Backbone, Expert, File
 
 _NETWORKS_KEPT = 8  # each holds its own merged copy of the backbone
+
+
+def build(recipe: Recipe, design: Design) -> Segmenter:
+    return Cycle(design) if recipe.adaptation and recipe.adaptation.cycle else Segmenter(design)
 
 
 class Library:
@@ -60,7 +65,7 @@ class Library:
             pretrained, weights = self.pretrained(expert.backbone), self.tensors(expert.weights)
             text = weights.get("gate.text")
             design = self.design(pretrained, expert.stacks_on, expert.recipe, expert.plan, len(expert.heads), text)
-            network = Segmenter(design).frozen(weights, self.compute)
+            network = build(expert.recipe, design).frozen(weights, self.compute)
         self._networks[expert.weights] = network
         if len(self._networks) > _NETWORKS_KEPT:
             del self._networks[next(iter(self._networks))]

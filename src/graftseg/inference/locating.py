@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graftseg.inference.cleanup import Box, boxes
+from graftseg.inference.cleanup import Box, box_around, boxes
 from graftseg.inference.drawing import LabelMap
 from graftseg.inference.nesting import within
 from graftseg.networks.segmenter import STRIDE
@@ -41,7 +41,7 @@ def windows_from(
     first, last, step = box[0].start, box[0].stop - 1, sparse.step
     around = {}
     for place in range(first, last + 1):
-        (near,) = boxes((rough[max(place - 1, 0) : place + 2] > 0).view(np.uint8), [np.array([1])])
+        near = box_around(rough[max(place - 1, 0) : place + 2] > 0)
         around[place] = widened((near or box)[1:])
     # The run goes on to the next slices that were seen to be empty, and as far again.
     run = range(max(sparse[first] - 2 * step + 1, 0), min(sparse[last] + 2 * step, sparse.stop))

@@ -1,4 +1,7 @@
-"""Decoders: from the input and the backbone's maps of it to one logit per structure and pixel."""
+"""Decoders: from the input and the backbone's maps of it to features, with half of its rows and columns.
+
+`classify` turns those into one logit per structure and pixel.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -77,10 +80,13 @@ class UNetDecoder(nn.Module):
         for down in self.downs:
             images = down(images)
             skips.append(images)
-        x = self.bottom(maps[0])
+        x: Tensor = self.bottom(maps[0])
         for narrow, up, further, skip in zip(self.narrows, self.ups, self.further, skips[::-1], strict=True):
             x = further(up(_doubled(narrow(x)) + skip))
-        return F.pixel_shuffle(self.head(x), 2)
+        return x
+
+    def classify(self, features: Tensor) -> Tensor:
+        return F.pixel_shuffle(self.head(features), 2)
 
 
 class SetrDecoder(nn.Module):
@@ -92,10 +98,13 @@ class SetrDecoder(nn.Module):
         self.head = _head(nn.Conv2d(widths[0], structures, 1))
 
     def forward(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        x = self.ups[0](maps[0])
+        x: Tensor = self.ups[0](maps[0])
         for up in self.ups[1:]:
             x = up(_doubled(x))
-        return _doubled(self.head(x))  # a 1 x 1 head and bilinear doubling commute
+        return x
+
+    def classify(self, features: Tensor) -> Tensor:
+        return _doubled(self.head(features))  # a 1 x 1 head and bilinear doubling commute
 
 
 class UnetrDecoder(nn.Module):
@@ -123,7 +132,10 @@ class UnetrDecoder(nn.Module):
         for up, block, skip in zip(self.ups, self.blocks, skips[::-1], strict=True):
             depth, height, width = skip.shape[2:]  # odd sides were rounded up on the way down
             x = block(torch.cat([up(x)[..., :depth, :height, :width], skip], 1))
-        return F.pixel_shuffle(self.head(x).transpose(1, 2), 2).transpose(1, 2)
+        return x
+
+    def classify(self, features: Tensor) -> Tensor:
+        return F.pixel_shuffle(self.head(features).transpose(1, 2), 2).transpose(1, 2)
 
 
 def _doubled(x: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Segmenter(nn.Module):
 
     def __init__(self, design: Design) -> None:
         super().__init__()
+        self.design = design
         shape, widths, planes = design.pretrained.architecture, design.decoder.widths, design.channels * design.slices
         self.backbone: VisionTransformer | SwinTransformer
         self.decoder: UNetDecoder | SetrDecoder | UnetrDecoder
@@ -71,6 +72,10 @@ class Segmenter(nn.Module):
                 lowrank.merge(self, weights)
 
     def forward(self, images: Tensor, places: Tensor) -> Tensor:
+        return self.see(images, places)[0]
+
+    def see(self, images: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the features that they are made from, which have half of their rows and columns."""
         return self.decode(images, self.encode(images, places))
 
     def encode(self, images: Tensor, places: Tensor) -> list[Tensor]:
@@ -85,9 +90,9 @@ class Segmenter(nn.Module):
         tapped = self.backbone(self._coloured(scaled), places, self.taps, self.gate)
         return [torch.cat([_normed(tap[:, 1:]) for tap in tapped], -1).view(batch, rows, columns, -1).movedim(-1, 1)]
 
-    def decode(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        logits: Tensor = self.decoder(images, maps)
-        return logits.float().contiguous()
+    def decode(self, images: Tensor, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        features = self.decoder(images, maps)
+        return self.decoder.classify(features).float().contiguous(), features
 
     def _coloured(self, images: Tensor) -> Tensor:
         coloured: Tensor = (self.colours @ images.flatten(2)).unflatten(2, images.shape[2:])
@@ -98,19 +103,20 @@ class Segmenter(nn.Module):
         return {
             name: tensor.detach().cpu().contiguous()
             for name, tensor in self.state_dict().items()
-            if not name.startswith("backbone.") or name.endswith((".up", ".down"))
+            if "backbone." not in name or name.endswith((".up", ".down"))
         }
 
     def continue_from(self, weights: Mapping[str, Tensor], earlier: Sequence[str], names: Sequence[str]) -> None:
         """Start from the weights of an expert for the structures `earlier`. A new structure keeps its fresh head."""
-        heads = {key: tensor.clone() for key, tensor in self.own_weights().items() if ".head." in key}
+        shared = (self.own_weights().keys() & weights.keys()) - {"gate.text"}
+        heads = {key: tensor.clone() for key, tensor in self.own_weights().items() if ".head." in key and key in shared}
         for key, head in heads.items():
             stored = dict(zip(earlier, weights[key].chunk(len(earlier)), strict=True))
             for name, rows in zip(names, head.chunk(len(names)), strict=True):
                 rows.copy_(stored.get(name, rows))
-        self._load({name: tensor for name, tensor in {**weights, **heads}.items() if name != "gate.text"})
+        self.load({name: weights[name] for name in shared} | heads)
 
-    def _load(self, weights: Mapping[str, Tensor]) -> None:
+    def load(self, weights: Mapping[str, Tensor]) -> None:
         state = self.state_dict()
         if unknown := weights.keys() - state.keys():
             raise KeyError(f"this network has no {min(unknown)}")
@@ -120,7 +126,7 @@ class Segmenter(nn.Module):
     def frozen(self, weights: Mapping[str, Tensor], compute: Compute) -> Self:
         """With an expert's weights, for prediction: norms folded, and updates merged unless a gate weighs them."""
         (lowrank.assign if self.gate else lowrank.merge)(self, weights)
-        self._load({name: tensor for name, tensor in weights.items() if not name.startswith("backbone.")})
+        self.load({name: tensor for name, tensor in weights.items() if "backbone." not in name})
         self.eval().requires_grad_(False)
         for layer in [module for module in self.modules() if isinstance(module, Layer)]:
             layer.fold()
@@ -142,7 +148,16 @@ class OnePass:
 
     def __call__(self, images: Tensor, places: Tensor) -> Tensor:
         maps = self.newest.encode(images, places)
-        return torch.cat([member.decode(images, maps)[:, list(heads)] for member, heads in self.members], 1)
+        return torch.cat([member.decode(images, maps)[0][:, list(heads)] for member, heads in self.members], 1)
+
+
+def rewired(weights: Mapping[str, Tensor], mixing: Tensor) -> dict[str, Tensor]:
+    """A ViT expert's weights for other channels, which `mixing` (its own, theirs) combines into those that it knows."""
+    changed = dict(weights)
+    for name in changed.keys() & {"colours", "decoder.downs.0.conv.weight"}:
+        by_channel = changed[name].unflatten(1, (len(mixing), -1))
+        changed[name] = torch.einsum("ic...,cd->id...", by_channel, mixing).flatten(1, 2)
+    return changed
 
 
 def _normed(tokens: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0)]
 
 
 class Frozen(BaseModel):
@@ -66,8 +67,8 @@ class Gating(Frozen):
 
 
 class Objective(Frozen):
-    dice: Annotated[float, Field(ge=0)]
-    cross_entropy: Annotated[float, Field(ge=0)]
+    dice: Weight
+    cross_entropy: Weight
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:
@@ -82,9 +83,9 @@ class Schedule(Frozen):
     optimizer: Literal["adamw", "muon"]
     learning_rate: PositiveFloat
     update_rate: PositiveFloat
-    weight_decay: Annotated[float, Field(ge=0)]
+    weight_decay: Weight
     warmup: Share
-    decay: Literal["linear", "cosine"]
+    decay: Literal["linear", "cosine", "none"]
     batch: PositiveInt | None = None
 
 
@@ -100,7 +101,48 @@ class Matching(Frozen):
     encoder: Source | None = None
 
 
+class Prototyping(Frozen):
+    """The weights of the similarity and contrastive losses (Eq. 7), which begin after the share `warmup` of training.
+
+    On the target, prototypes come from the pixels whose chance passes `confidence`.
+    """
+
+    similarity: Weight
+    contrast: Weight
+    dictionary: Annotated[int, Field(ge=1, le=10_000)]
+    top_k: PositiveInt
+    temperature: PositiveFloat
+    confidence: Annotated[float, Field(ge=0.5, lt=1)]
+    warmup: Share
+
+
+class Cycling(Frozen):
+    """The weights of the base losses, against 1 for segmentation."""
+
+    consistency: Weight
+    image_adversary: Weight
+    output_adversary: Weight
+    discriminator_rate: PositiveFloat
+
+
+class Adapting(Frozen):
+    """How `adapt` trains: by the paper's `cycle` if there is one, and otherwise with a teacher.
+
+    `style` is the share of source crops that are restyled, and `teaching` the share of training with the teacher.
+    With `anatomy`, its labels are held to the structures' priors. No result below `least_quality` is stored.
+    """
+
+    style: Share
+    teaching: Share
+    anatomy: bool
+    least_quality: Share
+    prototypes: Prototyping
+    cycle: Cycling | None = None
+
+
 class Recipe(Frozen):
+    """An expert that was not adapted is stored without `adaptation`."""
+
     name: str
     backbone: Source
     updates: Updates
@@ -109,6 +151,7 @@ class Recipe(Frozen):
     schedule: Schedule
     router: Matching
     gate: Gating | None = None
+    adaptation: Adapting | None = None
 
     @property
     def draws_slabs(self) -> bool:

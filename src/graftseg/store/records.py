@@ -1,6 +1,6 @@
 """The JSON in a model folder.
 
-A record of format 1 is one of format 2 whose newer fields have their defaults, here and in its plan and recipe.
+A record of an earlier format is one of today's whose newer fields have their defaults, in its plan and recipe too.
 So a default never changes, and a change that old files fail needs a migration.
 """
 
@@ -11,8 +11,10 @@ from pydantic import Field
 
 from graftseg.recipes import Architecture, Frozen, Recipe, Source
 from graftseg.store.plan import Plan
+from graftseg.store.priors import Prior
+from graftseg.store.signs import Adaptation
 
-FORMAT = 2
+FORMAT = 3
 FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
 
 Size = Literal["pixel", "slice", "field_of_view", "length"]
@@ -47,6 +49,7 @@ class Structure(Frozen):
     data_colour: str | None = None
     overlaps: bool = False
     is_guide: bool = False
+    prior: Prior | None = None
 
     @property
     def mark(self) -> int | str:
@@ -100,10 +103,11 @@ class Expert(Frozen):
 
     `hosts` has, for a structure that lies now in one earlier structure and now in another, all of those.
     `guides` are earlier experts' structures that this one finds only to look inside them. With a gate in its
-    recipe, `stacks_on` are the experts with which it shares a pass.
+    recipe, `stacks_on` are the experts with which it shares a pass. `prototypes` holds class means of its
+    decoder's features (1 + heads, examples, width), the background's first. Zeros fill the unused places.
     """
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     name: str
     family: str
     stacks_on: tuple[str, ...]
@@ -118,6 +122,8 @@ class Expert(Frozen):
     training: Training
     guides: tuple[Structure, ...] = ()
     hosts: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    prototypes: File | None = None
+    adaptation: Adaptation | None = None
 
     @property
     def heads(self) -> tuple[Structure, ...]:
@@ -125,14 +131,18 @@ class Expert(Frozen):
         return *self.structures, *self.guides
 
     @property
+    def own_files(self) -> tuple[File, ...]:
+        return tuple(filter(None, (self.weights, self.acceptance.supports, self.prototypes)))
+
+    @property
     def files(self) -> tuple[File, ...]:
-        return self.weights, self.acceptance.supports, self.backbone.weights, self.acceptance.encoder.weights
+        return *self.own_files, self.backbone.weights, self.acceptance.encoder.weights
 
 
 class Manifest(Frozen):
     """`model.json`: the experts' records, oldest first."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     experts: tuple[File, ...] = ()
 
 

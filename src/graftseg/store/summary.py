@@ -22,8 +22,7 @@ def summarise(model: Snapshot) -> dict[str, Any]:
             for name, family in families.items()
         ],
         "experts": [
-            expert.model_dump(mode="json")
-            | {"bytes": file.size + expert.weights.size + expert.acceptance.supports.size}
+            expert.model_dump(mode="json") | {"bytes": sum(each.size for each in (file, *expert.own_files))}
             for file, expert in zip(model.manifest.experts, model.experts, strict=True)
         ],
     }

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.inference.cleanup import Box, boxes, pieces
+from graftseg.inference.cleanup import Box, box_around, boxes, pieces
 from graftseg.inference.nesting import ancestors
 from graftseg.scans import Geometry
+from graftseg.store.priors import ORGAN_SCATTER, USUALLY_PRESENT
 from graftseg.training.coding import Coded
 
 OUTER_SIZE = 2.0
 """A structure holds another only if it is this many times larger: a wall does not hold its cavity."""
+
+SPECK = 0.1
+"""A piece smaller than this share of a structure's largest is not counted."""
 
 _ENCLOSED = 0.7
 _ONE_PIECE = 0.95
@@ -39,6 +43,7 @@ class Shape:
     centre: NDArray[np.float64]
     faces: NDArray[np.float64]
     largest_share: float
+    pieces: int
     enclosure: NDArray[np.float64]
     overlap: NDArray[np.float64]
 
@@ -100,7 +105,7 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
             beyond[axis] = np.bincount(outside, minlength=len(coded.table))
         area = (beyond / np.array(spacing_mm)[:, None]).sum(0)
         numbered, sizes = pieces(mask)
-        (main,) = boxes(numbered, [np.array([sizes.argmax() + 1])])
+        main = box_around(numbered == sizes.argmax() + 1)
         assert main
         shapes.append(
             Shape(
@@ -110,6 +115,7 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
                 centre=_corners(box).sum(0) / coded.codes.shape - 1,
                 faces=beyond.sum(1),
                 largest_share=sizes.max() / sizes.sum(),
+                pieces=int((sizes >= SPECK * sizes.max()).sum()),
                 enclosure=area @ coded.table / max(area.sum(), 1e-9),
                 overlap=np.bincount(codes[mask], minlength=len(coded.table)) @ coded.table / sizes.sum(),
             )
@@ -124,7 +130,9 @@ def _corners(box: Box) -> NDArray[np.float64]:
 def is_organ(shapes: Sequence[Shape | None]) -> bool:
     """Whether enough cases show a structure to be nearly always there, and of much the same size."""
     sizes = [shape.voxels for shape in shapes if shape]
-    return len(sizes) >= max(_CASES_FOR_AN_ORGAN, 0.8 * len(shapes)) and bool(np.log(sizes).std() < 0.9)
+    return len(sizes) >= max(_CASES_FOR_AN_ORGAN, USUALLY_PRESENT * len(shapes)) and bool(
+        np.log(sizes).std() < ORGAN_SCATTER
+    )
 
 
 def is_single_piece(shapes: Sequence[Shape | None]) -> bool:

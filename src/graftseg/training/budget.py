@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graftseg.errors import GraftsegError
 
@@ -13,7 +13,7 @@ class Budget:
 
     minutes: float | None
     steps: int | None
-    started: float
+    started: float = field(repr=False)
 
     def __post_init__(self) -> None:
         if self.minutes is not None and self.steps is not None:

@@ -1,8 +1,9 @@
 """Prepared slices on disk, so that memory does not grow with the number of cases."""
 
+import math
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,10 @@ from graftseg.training.coding import Coded
 
 _HEADROOM = 1.15  # kept finer than the plan's pixels, so that zooming in still finds detail
 _PLACES = 200
+_HALF = np.dtype(np.float16)
+
+DARK = 0.15
+"""Normalised values up to this far above a scan's lowest are air, or outside its field of view."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Entry:
 
     `table` and `drawn` are as in `Coded`. `places` has, for each structure that the case
     holds, some of its voxels as rows of (slice, y, x), and `brightness` is taken there.
+    `darkest` is each channel's lowest value, and `dark_share` the share of the scan that is about as dark.
+
+    Where a teacher made the labels, the voxels of `doubted` structures count as unknown, and `strays` are places
+    that it marked by mistake.
     """
 
     offset: int
@@ -50,6 +59,10 @@ class Entry:
     drawn: tuple[bool, ...]
     places: dict[int, NDArray[np.uint16]]
     brightness: dict[int, Brightness]
+    darkest: Tensor
+    dark_share: float
+    doubted: tuple[int, ...] = ()
+    strays: NDArray[np.uint16] | None = None
 
 
 class SliceCache:
@@ -79,24 +92,50 @@ class SliceCache:
         for axis, side in ((1, height), (2, width)):
             codes = codes.take(((np.arange(side) + 0.5) * codes.shape[axis] / side).astype(np.intp), axis)
         offset = self._file.seek(0, 2)
+        self._write(offset, pixels, codes)
+        places = self._places(codes, coded)
+        brightness = {index: Brightness.of(pixels[at[:, 0], :, at[:, 1], at[:, 2]]) for index, at in places.items()}
+        some = torch.from_numpy(pixels[..., ::3, ::3]).float()
+        darkest = some.amin((0, 2, 3))
+        dark_share = float((some < darkest[:, None, None] + 2 * DARK).float().mean())
+        labelling = codes.dtype, coded.table, coded.drawn, places, brightness
+        return Entry(offset, slicing, (height, width), *labelling, darkest, dark_share)
+
+    def relabel(self, entry: Entry, coded: Coded, strays: NDArray[np.bool_]) -> Entry:
+        """With other labels under the same table, on the entry's own grid (slices, height, width)."""
+        self._write(self._codes_start(entry), coded.codes.astype(entry.code_type))
+        places = self._places(coded.codes, coded)
+        return replace(entry, drawn=coded.drawn, places=places, strays=self._picked(strays) if strays.any() else None)
+
+    def slices(self, entry: Entry) -> Tensor:
+        """All of them: float16 (slices, channels, height, width)."""
+        self._file.seek(entry.offset)
+        shape = entry.slicing.count, self.view.channels, *entry.size_px
+        return torch.from_numpy(np.fromfile(self._file, np.float16, math.prod(shape)).reshape(shape))
+
+    def _write(self, offset: int, *arrays: NDArray[Any]) -> None:
         try:
-            for array in (pixels, codes):
+            self._file.seek(offset)
+            for array in arrays:
                 np.ascontiguousarray(array).tofile(self._file)
         except OSError as error:
             raise GraftsegError(
                 f"{tempfile.gettempdir()}: no room for the prepared scans. Free some, or set TMPDIR to another disk."
             ) from error
-        places = self._places(codes, coded)
-        brightness = {index: Brightness.of(pixels[at[:, 0], :, at[:, 1], at[:, 2]]) for index, at in places.items()}
-        return Entry(offset, slicing, (height, width), codes.dtype, coded.table, coded.drawn, places, brightness)
+
+    def _codes_start(self, entry: Entry) -> int:
+        return entry.offset + entry.slicing.count * self.view.channels * math.prod(entry.size_px) * _HALF.itemsize
+
+    def _picked(self, mask: NDArray[np.bool_]) -> NDArray[np.uint16]:
+        picked = np.unravel_index(self._rng.choice(np.flatnonzero(mask), _PLACES), mask.shape)
+        return np.stack(picked, 1).astype(np.uint16)
 
     def _places(self, codes: NDArray[Any], coded: Coded) -> dict[int, NDArray[np.uint16]]:
         places = {}
         for structure, box in enumerate(boxes(codes, coded.groups)):
             if box:
-                mask = coded.table[:, structure][codes[box]]
-                picked = np.unravel_index(self._rng.choice(np.flatnonzero(mask), _PLACES), mask.shape)
-                places[structure] = (np.stack(picked, 1) + [side.start for side in box]).astype(np.uint16)
+                corner = np.array([side.start for side in box], np.uint16)
+                places[structure] = corner + self._picked(coded.table[:, structure][codes[box]])
         return places
 
     def read(self, entry: Entry, index: int, rows: slice, columns: slice) -> tuple[Tensor, NDArray[Any]]:
@@ -108,9 +147,8 @@ class SliceCache:
             self._file.seek(start + (plane * height + rows.start) * width * dtype.itemsize)
             return np.frombuffer(self._file.read(count * dtype.itemsize), dtype).reshape(-1, width)[:, columns]
 
-        half = np.dtype(np.float16)
         shown = entry.slicing.neighbours(index, self.view)
-        planes = [window(entry.offset, z * channels + c, half) for c in range(channels) for z in shown]
-        codes_start = entry.offset + entry.slicing.count * channels * height * width * half.itemsize
+        planes = [window(entry.offset, z * channels + c, _HALF) for c in range(channels) for z in shown]
+        codes_start = self._codes_start(entry)
         codes = [window(codes_start, z, entry.code_type) for z in (shown if self.view.slab else [index])]
         return torch.from_numpy(np.stack(planes)), np.stack(codes)

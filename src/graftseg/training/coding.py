@@ -32,6 +32,15 @@ class Coded:
         table = np.array([[value in s.members for s in structures] for value in (*values, -1)])
         return cls(codes, table, labels.drawn)
 
+    @classmethod
+    def plain(cls, codes: NDArray[np.unsignedinteger[Any]], drawn: Sequence[bool]) -> "Coded":
+        """From a map of 0, 1 + each structure's index, and then the code for the unknown."""
+        return cls(codes, np.eye(len(drawn) + 2, len(drawn), -1, bool), tuple(drawn))
+
+    @classmethod
+    def unknown(cls, shape: Sequence[int], structures: int) -> "Coded":
+        return cls.plain(np.full(shape, structures + 1, np.min_scalar_type(structures + 1)), [False] * structures)
+
     def with_structure(self, mask: NDArray[np.bool_] | None) -> "Coded":
         """With one more structure, which may overlap the others. None: it was not drawn in this case."""
         count = len(self.table) - 1

@@ -1,91 +1,125 @@
-"""Training one expert's network on cached cases."""
+"""One expert's network, from its first weights to its last, across any interruption."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graftseg.devices import Compute
 from graftseg.errors import GraftsegError
-from graftseg.inference.library import Library
-from graftseg.inference.nesting import within
+from graftseg.inference.library import build
 from graftseg.networks import lowrank
 from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.progress import Update
 from graftseg.recipes import Recipe
 from graftseg.store.plan import Plan
-from graftseg.store.records import CurvePoint, Expert
-from graftseg.training import augmentation
-from graftseg.training.loop import train
-from graftseg.training.objectives.supervised import Supervised
-from graftseg.training.planting import Lesion
-from graftseg.training.preparation import Prepared
-from graftseg.training.sampling import Sampler
-from graftseg.training.validation import Validation
-
-MakeObjective = Callable[..., Supervised]
-"""Takes `Supervised`'s arguments."""
-
-_VALIDATION_CROPS = 24
-_VALIDATION_SLABS = 6
+from graftseg.store.records import CurvePoint, Expert, Training
+from graftseg.training import checkpoint as checkpoints
+from graftseg.training.budget import Budget
+from graftseg.training.loop import Course, train
+from graftseg.training.objectives import Objective
+from graftseg.training.optimizers import Optimizer
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that decides an expert's training. `names` are its heads', and `start` has its first weights, if any."""
+    """All that decides an expert's training but its data. `names` are its heads'."""
 
     recipe: Recipe
     plan: Plan
     design: Design
     names: Sequence[str]
     parents: Mapping[str, str]
-    lesions: Sequence[Lesion]
-    start: Expert | None
-    objective: MakeObjective
+    seed: int
+    compute: Compute
+
+    def trainable(self, start: Expert | None = None, weights: Mapping[str, Tensor] | None = None) -> Segmenter:
+        """The network before training: fresh, or with the `weights` that it takes from the expert `start`."""
+        torch.default_generator.manual_seed(self.seed)
+        network = build(self.recipe, self.design)
+        lowrank.attach(network, self.recipe.updates.rank)
+        if start and weights:
+            network.continue_from(weights, [head.name for head in start.heads], self.names)
+        network.place(self.compute)
+        return network
+
+    def frozen(self, weights: Mapping[str, Tensor]) -> Segmenter:
+        return build(self.recipe, self.design).frozen(weights, self.compute)
 
 
 @dataclass(frozen=True)
 class Fitted:
+    blueprint: Blueprint
+    budget: Budget
     weights: dict[str, Tensor]
     parameters: int
     curve: tuple[CurvePoint, ...]
-    seconds_per_px: float
+
+    def record(self, cases: int, held_out: int = 0, scored: int = 0, dice: Mapping[str, float] = {}) -> Training:
+        return Training(
+            release=version("graftseg"),
+            compute=str(self.blueprint.compute),
+            seed=self.blueprint.seed,
+            steps=self.curve[-1].step,
+            seconds=round(self.budget.elapsed_s, 1),
+            parameters=self.parameters,
+            cases=cases,
+            held_out_cases=held_out,
+            scored_cases=scored,
+            validation_dice=dict(dice),
+            curve=self.curve,
+        )
 
 
 def fit(
-    blueprint: Blueprint, prepared: Prepared, validation: Validation, library: Library, seed: int, update: Update
+    blueprint: Blueprint,
+    objective: Objective,
+    rng: np.random.Generator,
+    budget: Budget,
+    reserve_s: Callable[[], float],
+    checkpoint: checkpoints.Checkpoint,
+    update: Update,
 ) -> Fitted:
-    """Train for what is left of the budget, less the time that `validation` will need."""
-    plan, recipe, names, compute = blueprint.plan, blueprint.recipe, blueprint.names, library.compute
-    rng = np.random.default_rng([seed, 1])
-    covers = np.array([within(name, names, blueprint.parents) for name in names]).T
-    # A flat crop is resampled in less time than a GPU takes to be told how. A slab is not.
-    device = compute.device if plan.view.slab else torch.device("cpu")
-    sampler = Sampler(prepared.cache, prepared.training, covers, plan, rng, blueprint.lesions, device)
-    plain = plan.model_copy(update={"augmentation": augmentation.NONE})
-    held_out = Sampler(prepared.cache, list(prepared.held_out.values()), covers, plain, rng, blueprint.lesions, device)
-    count = math.ceil((_VALIDATION_SLABS if plan.view.slab else _VALIDATION_CROPS) / plan.batch)
-    crops = [held_out.batch() for _ in range(count) if prepared.held_out]
+    """Train for what is left of the budget, less `reserve_s()`. `rng` is the one that draws the crops."""
+    network, course = objective.network, Course()
+    optimizer, saved_s = Optimizer(network, blueprint.recipe.schedule), budget.elapsed_s
+    if saved := checkpoint.saved:
+        network.load(saved["weights"])
+        objective.carried.load_state_dict(saved["carried"])
+        optimizer.restore(saved["optimizer"])
+        rng.bit_generator.state = saved["rng"]
+        torch.set_rng_state(saved["torch_rng"])
+        course = Course(
+            saved["step"], saved["done"], [*map(CurvePoint.model_validate, saved["curve"])], saved["losses"]
+        )
 
-    torch.default_generator.manual_seed(seed)
-    network = Segmenter(blueprint.design)
-    lowrank.attach(network, recipe.updates.rank)
-    if start := blueprint.start:
-        network.continue_from(library.tensors(start.weights), [head.name for head in start.heads], names)
-    network.place(compute)
-    objective = blueprint.objective(network, sampler.batch, crops, recipe.objective, compute)
-    curve = train(
-        network,
-        objective,
-        recipe.schedule,
-        validation.budget,
-        lambda: validation.reserve_s(objective.seconds_per_px),
-        update,
-    )
+    def after_step() -> None:
+        nonlocal saved_s
+        update(course.done, str(course))
+        if budget.elapsed_s - saved_s >= checkpoints.EVERY_S:
+            saved_s = budget.elapsed_s
+            checkpoint.write(
+                asdict(course)
+                | {
+                    "curve": [point.model_dump() for point in course.curve],
+                    "plan": blueprint.plan.model_dump(),
+                    "heads": list(blueprint.names),
+                    "elapsed_s": saved_s,
+                    "minutes": budget.minutes,
+                    "weights": network.own_weights(),
+                    "carried": objective.carried.state_dict(),
+                    "optimizer": optimizer.state(),
+                    "rng": rng.bit_generator.state,
+                    "torch_rng": torch.get_rng_state(),
+                }
+            )
+
+    train(objective, optimizer, course, budget, reserve_s, after_step)
     weights = network.own_weights()
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise GraftsegError("Training diverged at its last step, and nothing was stored. Lower the recipe's rates.")
     parameters = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
-    return Fitted(weights, parameters, tuple(curve), objective.seconds_per_px)
+    return Fitted(blueprint, budget, weights, parameters, tuple(course.curve))

@@ -12,7 +12,7 @@ from graftseg.inference.library import Library
 from graftseg.networks import text
 from graftseg.networks.checkpoints import fetch
 from graftseg.networks.vit import Pretrained
-from graftseg.recipes import Recipe, Source
+from graftseg.recipes import Recipe, Source, load_recipe
 from graftseg.store.records import Backbone, Expert
 from graftseg.store.writing import Writer
 
@@ -25,6 +25,25 @@ class Foundation:
     def first(self, blocks: int | None) -> "Foundation":
         cut = self.pretrained.first(blocks)
         return Foundation(self.record.model_copy(update={"architecture": cut.architecture}), cut)
+
+
+def recipe_for(given: Path | None, replaces: Expert | None) -> Recipe:
+    """A replacement starts from stored weights, so it keeps their recipe, or at least what shapes them."""
+    recipe = load_recipe(given or "default")
+    if replaces is None:
+        return recipe
+    if given is None:
+        # The paper's rates suit its own way of adapting, and no other.
+        was_cycled = replaces.recipe.adaptation and replaces.recipe.adaptation.cycle
+        changed = ("name", "schedule", "adaptation") if was_cycled else ("adaptation",)
+        return replaces.recipe.model_copy(update={part: getattr(recipe, part) for part in changed})
+    recipe = without_paths(recipe)
+    for part in ("backbone", "updates", "decoder", "router", "gate"):
+        if getattr(recipe, part) != getattr(replaces.recipe, part):
+            raise GraftsegError(
+                f"The new expert starts from the weights of '{replaces.name}', so the recipe cannot change [{part}]."
+            )
+    return recipe
 
 
 def foundations(

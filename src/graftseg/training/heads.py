@@ -5,18 +5,21 @@ from collections.abc import Mapping, Sequence
 from graftseg import datasets
 from graftseg.inference.nesting import ancestors
 from graftseg.store.records import Structure
-from graftseg.training.anatomy import Measured, drawn_shapes, is_single_piece, keeps_together, overlapping
+from graftseg.training.anatomy import drawn_shapes, is_single_piece, keeps_together, overlapping
 from graftseg.training.placement import Placement
+from graftseg.training.preparation import Prepared
+from graftseg.training.priors import measure_priors
 
 
 def describe_heads(
     found: Sequence[datasets.Structure],
     placement: Placement,
     guides: Sequence[Structure],
-    measured: Sequence[Measured],
+    prepared: Prepared,
     parents: Mapping[str, str],
 ) -> list[Structure]:
     """The data's structures, then the guides."""
+    measured = prepared.measured
     overlaps = overlapping(measured, placement.names, parents)
     heads = [
         Structure(
@@ -34,4 +37,5 @@ def describe_heads(
         nested = [place for place, other in enumerate(heads) if head.name in ancestors(other.name, parents)]
         if not keeps_together(measured, index, nested):
             heads[index] = head.model_copy(update={"single_piece": False})
-    return heads
+    priors = measure_priors(prepared)
+    return [head.model_copy(update={"prior": prior}) for head, prior in zip(heads, priors, strict=True)]

@@ -3,14 +3,14 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean, median
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets import Case, Labels
-from graftseg.inference.cleanup import boxes
+from graftseg.inference.cleanup import box_around
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
 from graftseg.inference.slicing import misfit
@@ -38,7 +38,7 @@ class Kinship:
     def __init__(self, placement: Placement, library: Library, budget: Budget) -> None:
         self.placement, self.library, self._left_s = placement, library, budget.share_s(_BUDGET_SHARE)
         new = [name for name in placement.names if name not in placement.known and placement.relatives]
-        self._compared: dict[str, set[Case]] = {name: set() for name in new}
+        self._compared: dict[str, set[Hashable]] = {name: set() for name in new}
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._alike: dict[tuple[str, str], list[float]] = defaultdict(list)
 
@@ -55,7 +55,11 @@ class Kinship:
                 if self._wants(name, case):
                     reader.read([case], visit, lambda: False)
 
-    def _wants(self, name: str, case: Case) -> bool:
+    @property
+    def wants_more(self) -> bool:
+        return any(self._wants(name, None) for name in self._compared)
+
+    def _wants(self, name: str, case: Hashable) -> bool:
         seen = self._compared.get(name)
         if seen is None or case in seen or (seen and self._left_s <= 0):
             return False
@@ -78,7 +82,7 @@ class Kinship:
             name: tuple(found) for name, found in holders.items() if len(found) > 1 and sum(found.values()) >= _HOSTED
         }
 
-    def add(self, case: Case, scan: Scan, coded: Coded) -> None:
+    def add(self, case: Hashable, scan: Scan, coded: Coded) -> None:
         started = time.monotonic()
         columns = zip(self.placement.names, coded.table.T, strict=True)
         new = {name: column for name, column in columns if column.any() and self._wants(name, case)}
@@ -96,7 +100,7 @@ class Kinship:
 
     def _compare(self, old_name: str, old: NDArray[np.bool_], new: Mapping[str, NDArray[np.bool_]]) -> None:
         for name, mask in new.items() if old.any() else ():
-            (box,) = boxes((mask | old).view(np.uint8), [np.array([1])])
+            box = box_around(mask | old)
             self._inside[name, old_name].append(share_inside(mask[box], old[box]))
             self._inside[old_name, name].append(share_inside(old[box], mask[box]))
             self._alike[name, old_name].append(dice(mask[box], old[box]))
@@ -131,7 +135,7 @@ def share_inside(inner: NDArray[np.bool_], outer: NDArray[np.bool_]) -> float:
     """The share of `inner` within `outer`, whose holes in each slice count as inside. Both are (Z, Y, X)."""
     from scipy import ndimage
 
-    (box,) = boxes(outer.view(np.uint8), [np.array([1])])
+    box = box_around(outer)
     if box is None or not inner[box].any() or outer.sum() < OUTER_SIZE * inner.sum():
         return 0.0
     filled = ndimage.binary_fill_holes(outer[box], ndimage.generate_binary_structure(2, 1)[None])

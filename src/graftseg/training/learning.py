@@ -1,36 +1,47 @@
 """`learn`, from top to bottom: look at the data, plan, prepare, train, validate, store."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors.torch import save
+import torch
 
+from graftseg.datasets import Case
 from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
-from graftseg.networks.segmenter import Segmenter
+from graftseg.inference.routing import Match, match_all
+from graftseg.inference.slicing import misfit
 from graftseg.networks.vit import VisionTransformer
 from graftseg.progress import Progress
-from graftseg.recipes import Recipe, load_recipe
-from graftseg.store.records import Expert, Training
+from graftseg.recipes import Recipe
+from graftseg.scans import Scan
+from graftseg.store.records import Expert
 from graftseg.store.writing import Writer
+from graftseg.training import augmentation
 from graftseg.training.budget import Budget
 from graftseg.training.cache import SliceCache
 from graftseg.training.calibration import Calibration
-from graftseg.training.fitting import Blueprint, MakeObjective, fit
-from graftseg.training.foundation import foundations, gate_text, without_paths
+from graftseg.training.checkpoint import Checkpoint
+from graftseg.training.coding import Coded
+from graftseg.training.fitting import Blueprint, fit
+from graftseg.training.foundation import foundations, gate_text, recipe_for, without_paths
 from graftseg.training.guiding import Guides
 from graftseg.training.heads import describe_heads
 from graftseg.training.kinship import Kinship
 from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.placement import check_name, place, stack_for
 from graftseg.training.planning import make_plan, with_anatomy, with_length
-from graftseg.training.planting import find_lesions
-from graftseg.training.preparation import first_look, prepare
+from graftseg.training.planting import Lesion, find_lesions
+from graftseg.training.preparation import Prepared, first_look, prepare
 from graftseg.training.reading import Reader
+from graftseg.training.sampling import Batch, Sampler, covering
+from graftseg.training.staging import stage_tensors
 from graftseg.training.validation import Validation
+
+_VALIDATION_CROPS = 24
+_VALIDATION_SLABS = 6
 
 
 @dataclass(frozen=True)
@@ -40,24 +51,52 @@ class Lesson:
     data: Path
     name: str
     budget: Budget
-    recipe: str | Path | None
+    recipe: Path | None
     extends: str | None
     replaces: str | None
     labels: Mapping[int, str]
     seed: int
-    objective: MakeObjective = Supervised
+    objective: Callable[..., Supervised] = Supervised
 
 
 def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) -> Expert:
-    model, compute, name = library.model, library.compute, lesson.name
-    check_name(model, name)
-    extends, replaces = (None if given is None else model.expert(given) for given in (lesson.extends, lesson.replaces))
-    recipe = _recipe(lesson, replaces)
-    reader = Reader.open(lesson.data, lesson.labels, compute.threads)
-    dataset = reader.dataset
-    budget = with_length(lesson.budget, len(dataset.structures), len(reader.cases), compute)
+    check_name(library.model, lesson.name)
+    if lesson.extends and lesson.replaces:
+        raise GraftsegError("Give --extends or --replaces, not both.")
+    replaces = None if lesson.replaces is None else library.model.expert(lesson.replaces)
+    recipe = recipe_for(lesson.recipe, replaces)
+    if recipe.adaptation and recipe.adaptation.cycle:
+        raise GraftsegError(f"The recipe '{recipe.name}' is for `adapt`. Leave --recipe out, or choose another.")
+    recipe = recipe.model_copy(update={"adaptation": None})
+    reader = Reader.open(lesson.data, lesson.labels, library.compute.threads)
+    job = lesson.budget, lesson.extends, lesson.replaces, lesson.seed, recipe, reader.identity
+    checkpoint = Checkpoint(lesson.name, job, library, progress)
+    with checkpoint.kept_if_interrupted():
+        expert = _learned(lesson, recipe, reader, checkpoint, library, writer, progress)
+        writer.commit(expert)
+    return expert
 
-    prints, verdicts = first_look(reader, library, extends or replaces, lesson.budget)
+
+def _learned(
+    lesson: Lesson,
+    recipe: Recipe,
+    reader: Reader,
+    checkpoint: Checkpoint,
+    library: Library,
+    writer: Writer,
+    progress: Progress,
+) -> Expert:
+    model, compute, name, dataset = library.model, library.compute, lesson.name, reader.dataset
+    extends, replaces = (None if given is None else model.expert(given) for given in (lesson.extends, lesson.replaces))
+    budget = with_length(lesson.budget, len(dataset.structures), len(reader.cases), compute)
+    verdicts: list[list[Match]] = []
+
+    def judge(case: Case, scan: Scan) -> None:
+        if (relative := extends or replaces) and (reason := misfit(scan, relative.plan.view)):
+            raise GraftsegError(f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}.")
+        verdicts.append(match_all(scan, library))
+
+    prints = first_look(reader, lesson.budget, judge)
     placement = place(model, name, dataset.structures, verdicts, extends, replaces)
     backbone, encoder = foundations(recipe, replaces, library, writer)
     stored = without_paths(recipe)
@@ -65,7 +104,7 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     # Under a gate, an expert goes on from the one before, with which it has to share its view.
     start = replaces or (model.expert(stacks_on[-1]) if recipe.gate and stacks_on else None)
     cases, looked = len(reader.training_cases), list(prints.values())
-    plan = make_plan(
+    plan = checkpoint.plan or make_plan(
         looked, placement.names, dataset.channel_names, cases, budget, compute, recipe, start.plan if start else None
     )
     progress.say("\n".join((*placement.notes, f"Plan: {plan.describe()}; {compute}.")))
@@ -76,10 +115,16 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     kinship.look(reader, prints)
     guides = Guides(placement, kinship.parents(looked, {}), verdicts, library, budget)
     names = [*placement.names, *(guide.name for guide in guides.structures)]
+
+    def study(case: Case, scan: Scan, coded: Coded) -> Coded:
+        calibration.add(scan, case.patient)
+        if case not in reader.held_out:
+            kinship.add(case, scan, coded)
+        return guides.add(scan, coded, is_wanted=case not in reader.held_out)
+
     with SliceCache(plan.view, np.random.default_rng(lesson.seed)) as cache:
-        prepared = prepare(reader, cache, calibration, kinship, guides, lesson.budget, progress)
-        if budget != lesson.budget:  # a length that the plan picked is all for training
-            budget = replace(budget, minutes=(plan.minutes or 0) + budget.elapsed_s / 60)
+        prepared = prepare(reader, cache, lesson.budget, progress, study)
+        budget = checkpoint.resume(names, budget, lesson.budget)
         parents = kinship.parents(prepared.measured, guides.parents)
         lesions = find_lesions(prepared.training, prepared.measured, names, parents)
         plan = with_anatomy(plan, looked, prepared.measured, names, parents, lesions, recipe)
@@ -87,16 +132,20 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         for note in (*kinship.notes(parents), *planted):
             progress.say(note)
         design = library.design(backbone.pretrained, stacks_on, recipe, plan, len(names), vector)
-        blueprint = Blueprint(recipe, plan, design, names, parents, lesions, start, lesson.objective)
+        blueprint = Blueprint(recipe, plan, design, names, parents, lesson.seed, compute)
+        rng = np.random.default_rng([lesson.seed, 1])
+        sampler, crops = _samples(blueprint, prepared, lesions, rng)
+        network = blueprint.trainable(start, library.tensors(start.weights) if start else None)
+        objective = lesson.objective(network, recipe.objective, compute, sampler.batch, crops)
         validation = Validation(dataset, prepared.held_out, plan.view, budget)
         with progress.task(f"Learning {name}") as update:
-            fitted = fit(blueprint, prepared, validation, library, lesson.seed, update)
+            reserve_s = lambda: validation.reserve_s(objective.seconds_per_px)  # noqa: E731
+            fitted = fit(blueprint, objective, rng, budget, reserve_s, checkpoint, update)
 
-    heads = describe_heads(dataset.structures, placement, guides.structures, prepared.measured, parents)
-    network = Segmenter(design).frozen(fitted.weights, compute)
-    scored, dice = validation.run(network, heads, parents, compute, fitted.seconds_per_px)
-    supports = writer.stage("experts", f"{name}-supports", ".safetensors", save({"supports": calibration.supports}))
-    expert = Expert(
+    heads = describe_heads(dataset.structures, placement, guides.structures, prepared, parents)
+    scored, dice = validation.run(blueprint.frozen(fitted.weights), heads, parents, compute, objective.seconds_per_px)
+    files = stage_tensors(writer, name, fitted.weights, calibration.supports, objective.memory.entries)
+    return Expert(
         name=name,
         family=placement.family,
         stacks_on=stacks_on,
@@ -108,37 +157,22 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         recipe=stored,
         plan=plan,
         backbone=backbone.record,
-        weights=writer.stage("experts", name, ".safetensors", save(fitted.weights)),
-        acceptance=calibration.acceptance(encoder.record, supports),
-        training=Training(
-            release=version("graftseg"),
-            compute=str(compute),
-            seed=lesson.seed,
-            steps=fitted.curve[-1].step,
-            seconds=round(budget.elapsed_s, 1),
-            parameters=fitted.parameters,
-            cases=len(prepared.training),
-            held_out_cases=len(prepared.held_out),
-            scored_cases=scored,
-            validation_dice=dice,
-            curve=fitted.curve,
-        ),
+        weights=files.weights,
+        prototypes=files.prototypes,
+        acceptance=calibration.acceptance(encoder.record, files.supports),
+        training=fitted.record(len(prepared.training), len(prepared.held_out), scored, dice),
     )
-    writer.commit(expert)
-    return expert
 
 
-def _recipe(lesson: Lesson, replaces: Expert | None) -> Recipe:
-    if replaces is None:
-        return load_recipe(lesson.recipe or "default")
-    if lesson.extends:
-        raise GraftsegError("Give --extends or --replaces, not both.")
-    if lesson.recipe is None:
-        return replaces.recipe
-    recipe = without_paths(load_recipe(lesson.recipe))
-    for part in ("backbone", "updates", "decoder", "router", "gate"):
-        if getattr(recipe, part) != getattr(replaces.recipe, part):
-            raise GraftsegError(
-                f"--replaces starts from the weights of '{replaces.name}', so the recipe cannot change [{part}]."
-            )
-    return recipe
+def _samples(
+    blueprint: Blueprint, prepared: Prepared, lesions: Sequence[Lesion], rng: np.random.Generator
+) -> tuple[Sampler, list[Batch]]:
+    """The sampler for training, and fixed crops of the held-out cases."""
+    plan, covers = blueprint.plan, covering(blueprint.names, blueprint.parents)
+    # A flat crop is resampled in less time than a GPU takes to be told how. A slab is not.
+    device = blueprint.compute.device if plan.view.slab else torch.device("cpu")
+    plain = plan.model_copy(update={"augmentation": augmentation.NONE})
+    held_out = Sampler(prepared.cache, list(prepared.held_out.values()), covers, plain, rng, lesions, device)
+    count = math.ceil((_VALIDATION_SLABS if plan.view.slab else _VALIDATION_CROPS) / plan.batch)
+    crops = [held_out.batch() for _ in range(count) if prepared.held_out]
+    return Sampler(prepared.cache, prepared.training, covers, plan, rng, lesions, device), crops

@@ -7,6 +7,7 @@ its Muon takes no convolutions and iterates in bf16, which crawls on most proces
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,12 +68,21 @@ class Optimizer:
         self.groups: dict[tuple[float, bool, torch.Size], list[Tensor]] = defaultdict(list)
         for name, weight in network.named_parameters():
             if weight.requires_grad:
-                rate = schedule.update_rate if name.startswith(("backbone.", "gate.")) else schedule.learning_rate
-                self.groups[rate, weight.ndim > 1 and name != "colours", weight.shape].append(weight)
+                rate = (
+                    schedule.update_rate if "backbone." in name or name.startswith("gate.") else schedule.learning_rate
+                )
+                self.groups[rate, weight.ndim > 1 and not name.endswith("colours"), weight.shape].append(weight)
         self.rules: list[AdamW | Muon] = [
             AdamW(0.999) if schedule.optimizer == "adamw" else Muon() if is_matrix else AdamW(0.99)
             for _, is_matrix, _ in self.groups
         ]
+
+    def state(self) -> list[dict[str, Any]]:
+        return [vars(rule) for rule in self.rules]
+
+    def restore(self, state: Sequence[dict[str, Any]]) -> None:
+        for rule, values in zip(self.rules, state, strict=True):
+            vars(rule).update(values)
 
     @torch.no_grad()
     def step(self, done: float) -> None:
@@ -94,8 +104,10 @@ def _taken_gradients(weights: Sequence[Tensor]) -> Tensor:
 
 
 def rate_factor(schedule: Schedule, done: float) -> float:
-    """The share of the peak learning rate: a linear warm-up, then a decay to zero."""
+    """The share of the peak learning rate: a linear warm-up, then any decay to zero."""
     if done < schedule.warmup:
         return max(done / schedule.warmup, 0.02)
+    if schedule.decay == "none":
+        return 1
     late = (done - schedule.warmup) / (1 - schedule.warmup)
     return 1 - late if schedule.decay == "linear" else (1 + math.cos(math.pi * late)) / 2

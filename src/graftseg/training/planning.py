@@ -25,7 +25,7 @@ _CROPS_PER_CORE_MINUTE = 900  # nominal, so that a plan does not depend on the m
 _USUAL_BATCH = 6
 _MANY_STRUCTURES = 5
 _WARP_PX = 2.5
-_SMOOTHING_STEPS = 0.8
+SMOOTHING_STEPS = 0.8
 _TIMID_THRESHOLD = 0.4
 _CORES_PER_GPU = 32
 
@@ -36,6 +36,10 @@ def with_length(budget: Budget, structures: int, cases: int, compute: Compute) -
         return budget
     on_one_core = min(8 + 1.5 * structures, 60) * min(max(cases / 100, 1) ** 0.25, 3)
     return replace(budget, minutes=max(2, round(on_one_core / _cores(compute) ** 0.75)))
+
+
+def batch_for(recipe: Recipe, budget: Budget, compute: Compute) -> int:
+    return recipe.schedule.batch or min(round(_USUAL_BATCH * float(_effort(budget, compute) ** 0.28)), 64)
 
 
 def make_plan(
@@ -51,8 +55,7 @@ def make_plan(
     """`earlier` is given when training goes on from stored weights, which fix the view and the decoder."""
     if recipe.draws_slabs and prints[0].is_picture:
         raise GraftsegError(f"The recipe '{recipe.name}' is for volumes, and these are pictures. Leave --recipe out.")
-    crops = (budget.steps or 0) * _USUAL_BATCH + (budget.minutes or 0) * _cores(compute) * _CROPS_PER_CORE_MINUTE
-    effort = max(crops / (10 * _CROPS_PER_CORE_MINUTE), 0.25)  # 1 is five minutes on two cores
+    crops, effort = _crops(budget, compute), _effort(budget, compute)
     axis = _axis(prints, earlier.view if earlier else None)
     # A slab costs as much as dozens of crops, so its size never grows with the budget.
     sized_for = min(effort, 1) if recipe.draws_slabs else effort
@@ -76,7 +79,7 @@ def make_plan(
     return Plan(
         view=view.model_copy(update={"flips": ((), (-1,), (-2,), (-1, -2))[:count], "locating": None}),
         crop_px=crop_px,
-        batch=recipe.schedule.batch or min(round(_USUAL_BATCH * effort**0.28), 64),
+        batch=batch_for(recipe, budget, compute),
         focus=0.8,
         augmentation=_augmentation(crops / crops_per_pass, mirror, any_way_up, view),
         minutes=budget.minutes,
@@ -124,7 +127,7 @@ def _smoothing_mm(view: View, measured: Sequence[Measured], axis: int) -> float:
         lengths = [s.extent[axis] * case.geometry.spacing_mm[axis] for case in measured if (s := case.shapes[index])]
         if lengths and (np.median(lengths) < 4 * step_mm or not is_mostly_whole(drawn_shapes(measured, index))):
             return 0.0
-    return round(_SMOOTHING_STEPS * step_mm, 2)
+    return round(SMOOTHING_STEPS * step_mm, 2)
 
 
 def _augmentation(passes: float, mirror: bool, any_way_up: bool, view: View) -> Augmentation:
@@ -146,6 +149,15 @@ def _axis(prints: Sequence[Fingerprint], view: View | None) -> int:
     if view and view.slice_axis is not None:
         return view.slice_axis
     return Counter(each.axis for each in prints).most_common(1)[0][0]
+
+
+def _crops(budget: Budget, compute: Compute) -> float:
+    return (budget.steps or 0) * _USUAL_BATCH + (budget.minutes or 0) * _cores(compute) * _CROPS_PER_CORE_MINUTE
+
+
+def _effort(budget: Budget, compute: Compute) -> float:
+    """1 is five minutes on two cores."""
+    return max(_crops(budget, compute) / (10 * _CROPS_PER_CORE_MINUTE), 0.25)
 
 
 def _cores(compute: Compute) -> int:

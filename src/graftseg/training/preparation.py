@@ -1,23 +1,18 @@
 """The two passes over the data before training: a first look for the plan, then the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from graftseg.datasets import Case, Labels
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.library import Library
-from graftseg.inference.routing import Match, match_all
 from graftseg.inference.slicing import misfit
 from graftseg.progress import Progress
 from graftseg.scans import Scan
-from graftseg.store.records import Expert
 from graftseg.training.anatomy import Measured, measure
 from graftseg.training.budget import Budget
 from graftseg.training.cache import Entry, SliceCache
-from graftseg.training.calibration import Calibration
 from graftseg.training.coding import Coded
 from graftseg.training.fingerprint import Fingerprint
-from graftseg.training.guiding import Guides
-from graftseg.training.kinship import Kinship
 from graftseg.training.reading import Reader
 
 _FIRST_LOOK_CASES = 32
@@ -38,39 +33,34 @@ class Prepared:
 
 
 def first_look(
-    reader: Reader, library: Library, relative: Expert | None, budget: Budget
-) -> tuple[dict[Case, Fingerprint], list[list[Match]]]:
-    """A few training cases' fingerprints, and the model's verdicts on them. `relative` must be able to read them."""
+    reader: Reader, budget: Budget, also: Callable[[Case, Scan], None] = lambda *_: None
+) -> dict[Case, Fingerprint]:
+    """A few training cases' fingerprints. Each of those cases is shown to `also`."""
     prints: dict[Case, Fingerprint] = {}
-    verdicts: list[list[Match]] = []
     until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
 
     def visit(case: Case, scan: Scan, labels: Labels) -> None:
-        if relative and (reason := misfit(scan, relative.plan.view)):
-            raise GraftsegError(f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}.")
         each = Fingerprint.of(scan, labels, reader.dataset.structures)
         if len(prints) < _FIRST_LOOK_CASES or any(each.shapes):
             prints[case] = each
-            verdicts.append(match_all(scan, library))
+            also(case, scan)
 
     def enough() -> bool:
         least = _LEAST_CASES if budget.elapsed_s > until_s else _FIRST_LOOK_CASES
         return len(prints) >= least and any(any(each.shapes) for each in prints.values())
 
     reader.read(reader.training_cases, visit, enough)
-    return prints, verdicts
+    return prints
 
 
 def prepare(
     reader: Reader,
     cache: SliceCache,
-    calibration: Calibration,
-    kinship: Kinship,
-    guides: Guides,
     budget: Budget,
     progress: Progress,
+    study: Callable[[Case, Scan, Coded], Coded] = lambda case, scan, coded: coded,
 ) -> Prepared:
-    """Cache every case, or as many as leave most of the budget for training."""
+    """Cache every case, or as many as leave most of the budget for training. `study` may add to its labels."""
     prepared = Prepared(cache)
     until_s = budget.elapsed_s + budget.share_s(_READING_SHARE)
 
@@ -80,19 +70,14 @@ def prepare(
     def visit(case: Case, scan: Scan, labels: Labels) -> None:
         if reason := misfit(scan, cache.view):
             raise DataError(f"does not fit the plan made from the other cases: {reason}.")
-        coded = Coded.of(labels, reader.dataset.structures)
-        guided = guides.add(scan, coded, is_wanted=case not in reader.held_out)
-        entry = cache.add(scan, guided)
-        calibration.add(scan, case.patient)
+        coded = study(case, scan, Coded.of(labels, reader.dataset.structures))
+        entry = cache.add(scan, coded)
         if case in reader.held_out:
             prepared.held_out[case] = entry
         else:
             prepared.training.append(entry)
-            kinship.add(case, scan, coded)
             if entry.places and len(prepared.measured) < _MEASURED_CASES:
-                prepared.measured.append(
-                    Measured(scan.geometry, measure(guided, scan.geometry.spacing_mm), guided.drawn)
-                )
+                prepared.measured.append(Measured(scan.geometry, measure(coded, scan.geometry.spacing_mm), coded.drawn))
         update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
 
     def enough() -> bool:
@@ -101,12 +86,17 @@ def prepare(
 
     with progress.task("Reading") as update:
         reader.read(reader.cases, visit, enough)
+    after_reading(count(), len(reader.cases), cache, budget, progress)
+    return prepared
+
+
+def after_reading(count: int, total: int, cache: SliceCache, budget: Budget, progress: Progress) -> None:
+    """Stop if no time is left, and say so if cases were left unread."""
     if budget.elapsed_s > budget.share_s(_TOO_LATE_SHARE):
         raise GraftsegError(
             f"Starting up and reading the data took {budget.elapsed_s:.0f} s, which leaves no time to train. "
             "Give more --minutes."
         )
-    if count() < len(reader.cases):
+    if count < total:
         remedy = "A TMPDIR with more room" if cache.is_full else "More --minutes"
-        progress.say(f"Training on {count()} of {len(reader.cases)} cases. {remedy} would use the rest.")
-    return prepared
+        progress.say(f"Training on {count} of {total} cases. {remedy} would use the rest.")

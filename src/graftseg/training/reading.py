@@ -10,6 +10,7 @@ import numpy as np
 from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, split, survey
 from graftseg.errors import DataError
 from graftseg.scans import Scan
+from graftseg.training.checkpoint import stamp
 
 _HELD_OUT_EVERY = 9
 _READ_AHEAD = 2  # more would only hold more scans in memory, since they are prepared one at a time
@@ -31,14 +32,20 @@ class Reader:
             parts = split(dataset)
         except DataError as error:  # the problems inside the files are listed along with these
             raise DataError(check(path, names, threads=threads).problems or error.problems) from error
-        places = {case: index for index, case in enumerate(_shuffled(parts.train))}
-        places |= {case: (index + 1) * _HELD_OUT_EVERY for index, case in enumerate(_shuffled(parts.validation))}
+        places = {case: index for index, case in enumerate(shuffled(parts.train))}
+        places |= {case: (index + 1) * _HELD_OUT_EVERY for index, case in enumerate(shuffled(parts.validation))}
         cases = tuple(sorted(places, key=places.__getitem__))
         return cls(dataset, cases, frozenset(parts.validation), min(threads, _READ_AHEAD))
 
     @property
     def training_cases(self) -> list[Case]:
         return [case for case in self.cases if case not in self.held_out]
+
+    @property
+    def identity(self) -> object:
+        """Changes when the data does."""
+        sources = (source for case in self.cases for source in (*case.images, *case.labels))
+        return [str(each) for each in self.dataset.structures], [c.name for c in self.training_cases], stamp(sources)
 
     def read(
         self, cases: Sequence[Case], visit: Callable[[Case, Scan, Labels], None], enough: Callable[[], bool]
@@ -57,7 +64,7 @@ class Reader:
             raise DataError([*(survey(self.dataset, threads=self.threads).problems or found.problems), *problems])
 
 
-def _shuffled(cases: Sequence[Case]) -> list[Case]:
+def shuffled(cases: Sequence[Case]) -> list[Case]:
     """With each patient's first case before anyone's second."""
     seen: Counter[str] = Counter()
     turns = {}

@@ -1,6 +1,6 @@
 """Drawing crops. What is sampled matters more than the network: small structures get an equal share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from graftseg.inference.nesting import within
 from graftseg.networks.segmenter import STRIDE
 from graftseg.networks.vit import even_places
 from graftseg.store.plan import Plan
@@ -38,9 +39,19 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(getattr(self, field.name).to(device) for field in fields(self)))
 
+    def __add__(self, other: "Batch") -> "Batch":
+        return Batch(*(torch.cat([getattr(each, field.name) for each in (self, other)]) for field in fields(self)))
+
+
+def covering(names: Sequence[str], parents: Mapping[str, str]) -> NDArray[np.bool_]:
+    """Entry (a, b) says that structure a counts as part of structure b: itself, and those around it."""
+    return np.array([within(name, names, parents) for name in names]).T
+
 
 class Sampler:
-    """`covers[a, b]` says that structure a counts as part of structure b: itself, and those around it."""
+    """`covers` is as `covering` gives it."""
+
+    _OUTSIDE = "zeros"
 
     def __init__(
         self,
@@ -61,8 +72,8 @@ class Sampler:
         self._shares = weights / weights.sum() if planted else None
         self._offsets = even_places(plan.crop_px, plan.crop_px) * plan.crop_px / 2
 
-    def batch(self) -> Batch:
-        crops = [self._crop(*self._pick()) for _ in range(self.plan.batch)]
+    def batch(self, count: int | None = None) -> Batch:
+        crops = [self._crop(*self._pick()) for _ in range(count or self.plan.batch)]
         return Batch(*(torch.stack(parts) for parts in zip(*crops, strict=True)))
 
     def _pick(self) -> tuple[Entry, int, NDArray[np.float64]]:
@@ -120,10 +131,11 @@ class Sampler:
             planes.view(len(organ.median), -1).sub_(torch.from_numpy(organ.median).to(planes)[:, None])
         planes = tone.apply(planes)
         table = entry.table @ self.covers
-        table = np.column_stack([table, np.arange(len(table)) == len(table) - 1])
+        is_unknown = table[:, list(entry.doubted)].any(1) | (np.arange(len(table)) == len(table) - 1)
+        table = np.column_stack([table & ~is_unknown[:, None], is_unknown])
         (found,) = np.nonzero(table[np.bincount(codes.ravel(), minlength=len(table)) > 0].any(0))
         masks = torch.from_numpy(table.T[found].take(codes, 1)).to(self.device).flatten(0, 1)
-        sampled = F.grid_sample(torch.cat([planes, masks])[None], grid[None], align_corners=False)[0]
+        sampled = F.grid_sample(torch.cat([planes, masks])[None], grid[None], "bilinear", self._OUTSIDE, False)[0]
         labels = sampled.new_zeros(table.shape[1], len(codes), *sampled.shape[1:])
         labels[found] = sampled[len(planes) :].unflatten(0, (len(found), len(codes)))
         return sampled[: len(planes)], labels

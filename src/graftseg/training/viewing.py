@@ -18,7 +18,7 @@ _MOST_SIDE_PX = 320  # unless that would leave a structure thinner than the next
 _LEAST_THICKNESS_PX = 2.0
 _LARGEST_SIDE_PX = 2048
 _MOST_ENLARGED = 2.0
-_STEP_PX = 1.5  # slices closer than this differ too little to be worth showing or drawing apart
+STEP_PX = 1.5  # slices closer than this differ too little to be worth showing or drawing apart
 _NEAR_OFFSETS = (-5, -2, -1, 0, 1, 2, 5)
 _SLAB_SLICES = 32
 
@@ -41,7 +41,7 @@ def make_view(
     pixel = _pixel(native, side, _thinnest(prints, units, axis), enlarged_px, effort)
     if prints[0].is_picture:
         return View(windows=(None,) * channels, side_px=round(1 / pixel))
-    step = max(gap, _STEP_PX * pixel)
+    step = max(gap, STEP_PX * pixel)
     length = float(np.median([each.geometry.shape[axis] * each.geometry.spacing_mm[axis] for each in prints]))
     offsets: Sequence[int]
     if is_slab:
@@ -54,14 +54,14 @@ def make_view(
     return View(
         windows=tuple(_window(prints, channel, name) for channel, name in enumerate(names)),
         slice_axis=None if as_acquired else axis,
-        pixel_mm=_rounded(pixel),
-        context_mm=tuple(_rounded(offset * step) for offset in offsets),
+        pixel_mm=rounded(pixel),
+        context_mm=tuple(rounded(offset * step) for offset in offsets),
         slab=is_slab,
-        step_mm=_rounded(step if is_slab else _STEP_PX * pixel),
+        step_mm=rounded(step if is_slab else STEP_PX * pixel),
     )
 
 
-def _rounded(length_mm: float) -> float:
+def rounded(length_mm: float) -> float:
     return float(f"{length_mm:.3g}")
 
 

@@ -1,13 +1,46 @@
 """What the training loop minimises. Ways of learning differ only in their objective."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+
+from graftseg import recipes
+from graftseg.devices import Compute
+from graftseg.networks.segmenter import Segmenter
+from graftseg.training.objectives.prototypes import Dictionary, members_of, prototypes
+
+KEPT_PROTOTYPES = 16
 
 
-class Objective(Protocol):
-    def loss(self) -> Tensor:
-        """The loss on a fresh batch."""
+@dataclass
+class Objective(ABC):
+    """`memory` has the prototypes of the latest labelled crops. `carried` is what outlasts an interruption."""
+
+    network: Segmenter
+    weights: recipes.Objective
+    compute: Compute
+    memory: Dictionary = field(init=False)
+    carried: nn.ModuleDict = field(init=False)
+
+    def __post_init__(self) -> None:
+        design = self.network.design
+        self.memory = Dictionary(design.heads + 1, KEPT_PROTOTYPES, design.decoder.widths[0]).to(self.compute.device)
+        self.carried = nn.ModuleDict({"memory": self.memory})
+
+    @abstractmethod
+    def loss(self, done: float) -> Tensor:
+        """The loss on a fresh batch. `done` is the share of training that is behind us."""
 
     def validate(self) -> float | None:
         """A quick Dice in percent, on samples that are not trained on. None if there are none."""
+        return None
+
+    def see(self, images: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        with self.compute.autocast():
+            return self.network.see(images, places)
+
+    @torch.no_grad()
+    def remember(self, features: Tensor, targets: Tensor) -> None:
+        self.memory.add(prototypes(features.flatten(2).float(), members_of(targets)))

@@ -10,25 +10,23 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg import recipes
-from graftseg.devices import Compute
-from graftseg.networks.segmenter import Segmenter
+from graftseg.training.objectives import Objective
 from graftseg.training.sampling import Batch
 
 
 @dataclass
-class Supervised:
+class Supervised(Objective):
     """`seconds_per_px` is the speed of the latest validation, from which the final one is budgeted."""
 
-    network: Segmenter
     draw: Callable[[], Batch]
     held_out: Sequence[Batch]
-    weights: recipes.Objective
-    compute: Compute
     seconds_per_px: float = field(default=0.0, init=False)
 
-    def loss(self) -> Tensor:
+    def loss(self, done: float) -> Tensor:
         batch = self.draw().to(self.compute.device)
-        return segmentation_loss(self._logits(batch), batch.targets, batch.known, self.weights)
+        logits, features = self.see(batch.images, batch.places)
+        self.remember(features, batch.targets)
+        return segmentation_loss(logits, batch.targets, batch.known, self.weights)
 
     @torch.no_grad()
     def validate(self) -> float | None:
@@ -36,16 +34,13 @@ class Supervised:
             return None
         started = time.monotonic()
         batches = (batch.to(self.compute.device) for batch in self.held_out)
-        counts = [_overlap((self._logits(b) > 0) * b.known, (b.targets > 0.5) * b.known) for b in batches]
+        counts = [
+            _overlap((self.see(b.images, b.places)[0] > 0) * b.known, (b.targets > 0.5) * b.known) for b in batches
+        ]
         shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()
         pixels = sum(batch.targets[:, 0].numel() for batch in self.held_out)
         self.seconds_per_px = (time.monotonic() - started) / pixels
         return float((200 * shared / (predicted + labelled))[labelled > 0].mean()) if labelled.any() else None
-
-    def _logits(self, batch: Batch) -> Tensor:
-        with self.compute.autocast():
-            logits: Tensor = self.network(batch.images, batch.places)
-        return logits
 
 
 def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: recipes.Objective) -> Tensor:

@@ -1,0 +1,81 @@
+"""The adaptation paper's networks: two generators that share the frozen backbone, and a PatchGAN."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from graftseg.networks.decoders import Layer
+from graftseg.networks.segmenter import Design, Segmenter
+
+_PATCH_WIDTHS = (32, 64, 128)
+
+
+class Generated(NamedTuple):
+    """The paper's x, y and z for one batch, and the encoder's `features`, from which all three are made."""
+
+    translated: Tensor
+    logits: Tensor
+    embedded: Tensor
+    features: Tensor
+
+
+class Translator(nn.Module):
+    """Features to the image in the other modality. Skips bring in the input, at half size and at its own."""
+
+    def __init__(self, planes: int, width: int) -> None:
+        super().__init__()
+        self.skip = Layer.flat(planes, width, 4, 2)
+        self.layers = nn.Sequential(Layer.flat(2 * width, width, 1), Layer.flat(width, width, residual=True))
+        self.out = nn.Conv2d(width, 4 * planes, 3, padding=1)
+        for weight in self.out.parameters():  # it starts by changing nothing
+            nn.init.zeros_(weight)
+
+    def forward(self, images: Tensor, features: Tensor) -> Tensor:
+        skipped = self.skip(images.contiguous(memory_format=torch.channels_last))
+        return images + F.pixel_shuffle(self.out(self.layers(torch.cat([features, skipped], 1))), 2)
+
+
+class Generator(Segmenter):
+    """G_S or G_T (Fig. 3): an encoder under a segmentation head, a projection head like it, and a translator."""
+
+    def __init__(self, design: Design) -> None:
+        super().__init__(design)
+        width = design.decoder.widths[0]
+        self.translator = Translator(design.channels * design.slices, width)
+        self.projector = nn.Conv2d(width, width, 3, padding=1)
+
+    def generate(self, images: Tensor, places: Tensor) -> Generated:
+        logits, features = Segmenter.see(self, images, places)
+        return Generated(self.translator(images, features).float(), logits, self.projector(features).float(), features)
+
+
+class Cycle(Generator):
+    """G_T, with G_S as its `source`. So to later experts it is one like any other, with extra weights."""
+
+    def __init__(self, design: Design) -> None:
+        super().__init__(design)
+        self.source = Generator(design)
+
+    def pair_up(self) -> None:
+        """Start G_S as a copy of G_T."""
+        self.source.load(
+            {name: weight for name, weight in self.own_weights().items() if not name.startswith("source.")}
+        )
+
+    def see(self, images: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of G_T's chances for a target image and of G_S's for its translation, as logits."""
+        direct, features = super().see(images, places)
+        translated = self.source(self.translator(images, features), places)
+        return torch.lerp(direct.sigmoid(), translated.sigmoid(), 0.5).logit(1e-6), features
+
+
+def patch_discriminator(channels: int) -> nn.Module:
+    """(batch, channels, H, W) to a score (batch, 1, H / 8, W / 8) for each patch of 38 pixels."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((channels, *_PATCH_WIDTHS)):
+        norm = [nn.GroupNorm(outputs, outputs, affine=False)] if layers else []
+        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1), *norm, nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, nn.Conv2d(_PATCH_WIDTHS[-1], 1, 3, padding=1))

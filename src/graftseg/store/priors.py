@@ -1,0 +1,39 @@
+"""What an expert remembers of its structures' anatomy: a few statistics over its cases, and no pixels."""
+
+from graftseg.recipes import Frozen
+
+USUALLY_PRESENT = 0.8
+ORGAN_SCATTER = 0.9
+"""Of the natural log of size. An organ varies less, and lesions more."""
+
+
+class Spread(Frozen):
+    middle: float
+    scatter: float
+
+
+class Prior(Frozen):
+    """Lengths are in millimetres or, in pictures, in hundredths of the side.
+
+    `presence` is the share of cases that have the structure, and nine in ten of those have at most `pieces`.
+    `log_size` is the natural log of its volume. `place`, along Z, Y and X, is relative to the other structures.
+    One that `is_dark` was often among the darkest things in its scans, as a lung is.
+    """
+
+    presence: float
+    pieces: int
+    log_size: Spread
+    place: tuple[Spread, Spread, Spread]
+    is_dark: bool
+
+    @property
+    def is_expected(self) -> bool:
+        return self.presence >= USUALLY_PRESENT
+
+    @property
+    def is_organ(self) -> bool:
+        return self.is_expected and self.log_size.scatter < ORGAN_SCATTER
+
+    @property
+    def is_single(self) -> bool:
+        return self.is_expected and self.pieces == 1

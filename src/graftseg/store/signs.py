@@ -1,0 +1,42 @@
+"""How well an adaptation seems to have worked, judged without labels."""
+
+from statistics import fmean
+from typing import Literal
+
+from graftseg.recipes import Frozen
+
+
+class Signs(Frozen):
+    """Of one structure, from 0 to 1, and higher is better.
+
+    `agreement` is the Dice between its masks of a scan and of a changed copy, and `confidence` its mean chance.
+    `plausibility` is how well its size, pieces and place fit its prior. `likeness` is the cosine between its
+    prototype and the source's. Those two are None without a prior or a prototype.
+    """
+
+    agreement: float
+    confidence: float
+    plausibility: float | None
+    likeness: float | None
+
+    @property
+    def quality(self) -> float:
+        return self.agreement * self.confidence * (1 if self.plausibility is None else self.plausibility)
+
+
+class Adaptation(Frozen):
+    """`signs` are each structure's means over `judged_cases` of the `target_cases`.
+
+    `started_from` is the expert that gave the first weights, if any.
+    """
+
+    started_from: str | None
+    had_source: bool
+    target_cases: int
+    judged_cases: int
+    signs: dict[str, Signs]
+    verdict: Literal["plausible", "doubtful"]
+
+    @property
+    def quality(self) -> float:
+        return fmean(each.quality for each in self.signs.values())

@@ -1,0 +1,1 @@
+"""`adapt`: an expert for scans that nobody has labelled."""

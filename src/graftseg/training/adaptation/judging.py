@@ -1,0 +1,151 @@
+"""Signs, without labels, of how well a network draws the target's scans."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from graftseg.inference.nesting import within
+from graftseg.metrics import dice
+from graftseg.networks.segmenter import STRIDE, Segmenter
+from graftseg.networks.vit import even_places
+from graftseg.store.signs import Signs
+from graftseg.training.adaptation.pieces import Piece, choose
+from graftseg.training.adaptation.proposals import Mask, Proposal, Proposer
+from graftseg.training.budget import Budget
+from graftseg.training.cache import Entry, SliceCache
+from graftseg.training.objectives import KEPT_PROTOTYPES
+from graftseg.training.objectives.prototypes import Dictionary, members_of, prototypes
+
+_LEAST_CASES, _MOST_CASES, _MOST_SLICES = 3, 40, 500
+_BUDGET_SHARE = 0.035
+_STORING_S = 2.0
+_OTHER_WORK = 1.4  # against the network's own time
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`cases` have each scan's signs, by structure. `prototypes` are the target's, as an expert stores them."""
+
+    cases: list[dict[int, Signs]]
+    prototypes: Tensor
+
+    def mean(self, index: int) -> Signs:
+        """Zeros for a structure that was found nowhere."""
+        found = [case[index].model_dump() for case in self.cases if index in case]
+        if not found:
+            return _MISSED
+        known = {sign: [each[sign] for each in found if each[sign] is not None] for sign in found[0]}
+        return Signs.model_validate(
+            {sign: round(fmean(values), 3) if values else None for sign, values in known.items()}
+        )
+
+
+_MISSED = Signs(agreement=0, confidence=0, plausibility=0, likeness=None)
+
+
+class Judge:
+    def __init__(self, cache: SliceCache, entries: Sequence[Entry], proposer: Proposer) -> None:
+        self._cache, self._proposer = cache, proposer
+        slices = np.cumsum([entry.slicing.count for entry in entries[:_MOST_CASES]])
+        self.entries = entries[: max(int((slices <= _MOST_SLICES).sum()), _LEAST_CASES)]
+
+    def reserve_s(self, network: Segmenter, budget: Budget) -> float:
+        """The time to keep back from training, for the signs and for storing the expert."""
+        design, compute, tokens = network.design, self._proposer.compute, 8
+        images = torch.zeros(
+            2, design.channels * design.slices, tokens * STRIDE, tokens * STRIDE, device=compute.device
+        )
+        seconds = []
+        for _ in range(2):  # the first pass is slow
+            started = time.monotonic()
+            with torch.no_grad(), compute.autocast():
+                network.eval()(images, even_places(tokens, tokens).expand(2, -1, -1, -1).to(images)).cpu()
+            seconds.append(time.monotonic() - started)
+        pixels = np.cumsum([2 * self._proposer.pixels(entry, range(entry.slicing.count)) for entry in self.entries])
+        costs = pixels * _OTHER_WORK * min(seconds) / images[:, 0].numel()
+        return float(np.clip(budget.share_s(_BUDGET_SHARE), costs[:_LEAST_CASES][-1], costs[-1])) + _STORING_S
+
+    def in_time(self, budget: Budget) -> Iterator[Entry]:
+        last_s = 0.0
+        for number, entry in enumerate(self.entries):
+            if number >= _LEAST_CASES and last_s > budget.left_s - _STORING_S * 0.75:
+                return
+            started_s = budget.elapsed_s
+            yield entry
+            last_s = budget.elapsed_s - started_s
+
+    def judge(
+        self, network: Segmenter, entries: Iterator[Entry], source: Tensor | None, is_quick: bool = False
+    ) -> Judgement:
+        """`source` are the prototypes to compare with. A quick look leaves out the changed copy, and so agrees."""
+        proposer, design = self._proposer, network.design
+        seen = Dictionary(design.heads + 1, KEPT_PROTOTYPES, design.decoder.widths[0]).to(proposer.compute.device)
+        sums: list[Tensor] = []
+
+        def watched(images: Tensor, places: Tensor) -> Tensor:
+            logits, features = network.see(images, places)
+            members, embedded = members_of(logits.sigmoid()), features.flatten(2).float()
+            sums.append((members @ embedded.mT).sum(0).float())
+            seen.add(prototypes(embedded, members).float())
+            return logits
+
+        cases = []
+        for entry in entries:
+            slices, run = self._cache.slices(entry), range(entry.slicing.count)
+            sums.clear()
+            proposal = proposer.propose(watched, entry, slices, run)
+            drawn = again = self._drawn(proposal)
+            if not is_quick:
+                again = self._drawn(proposer.propose(network, entry, _retoned(slices, entry), run, more_tokens=1))
+            likeness = _likeness(torch.stack(sums).sum(0).cpu(), source)
+            case = {i: _MISSED for i, head in enumerate(proposer.heads) if head.prior and head.prior.is_expected}
+            for index, piece in drawn.items():
+                masks = (_whole(each.get(index), proposal) for each in (drawn, again))
+                case[index] = Signs(
+                    agreement=dice(*masks) / 100,
+                    confidence=piece.chance,
+                    plausibility=piece.fit if proposer.heads[index].prior else None,
+                    likeness=likeness[index],
+                )
+            cases.append(case)
+        return Judgement(cases, seen.entries.cpu())
+
+    def _drawn(self, proposal: Proposal) -> dict[int, Piece]:
+        heads, names = self._proposer.heads, [head.name for head in self._proposer.heads]
+
+        def mask(index: int) -> Mask:
+            if not self._proposer.depths[index]:
+                return np.equal(proposal.outer, index + 1) & (proposal.chance > 0.5)
+            return np.isin(proposal.inner, np.flatnonzero(within(names[index], names, self._proposer.parents)) + 1)
+
+        return choose(((index, mask(index)) for index in range(len(heads))), proposal, [head.prior for head in heads])
+
+
+def _whole(piece: Piece | None, proposal: Proposal) -> Mask:
+    mask = np.zeros(proposal.chance.shape, bool)
+    if piece:
+        mask[piece.box] = piece.mask
+    return mask
+
+
+def _retoned(slices: Tensor, entry: Entry) -> Tensor:
+    """With another curve from dark to bright, and less contrast."""
+    darkest = entry.darkest[:, None, None]
+    return darkest + (slices - darkest).clamp(min=0) ** 0.75
+
+
+def _likeness(own: Tensor, source: Tensor | None) -> dict[int, float | None]:
+    """Cosines between each structure's `own` prototype and the source's, both taken from their background's."""
+    likeness: dict[int, float | None] = defaultdict(lambda: None)
+    if source is not None:
+        ours, theirs = (F.normalize(each, dim=1) for each in (own, source.sum(1).cpu()))
+        cosines = F.cosine_similarity(ours[1:] - ours[0], theirs[1:] - theirs[0]).clamp(0, 1).tolist()
+        likeness |= {index: cosine for index, cosine in enumerate(cosines) if theirs[index + 1].any()}
+    return likeness

@@ -1,0 +1,124 @@
+"""Where an adaptation's knowledge comes from: labelled scans, or an expert alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from graftseg import datasets
+from graftseg.inference.library import Library
+from graftseg.progress import Progress
+from graftseg.recipes import Recipe
+from graftseg.store.plan import Plan
+from graftseg.store.records import Expert, Structure
+from graftseg.training.adaptation.bridging import check_kind, shared_plan
+from graftseg.training.adaptation.target import Glimpse
+from graftseg.training.budget import Budget
+from graftseg.training.cache import Entry, SliceCache
+from graftseg.training.heads import describe_heads
+from graftseg.training.kinship import Kinship
+from graftseg.training.placement import Placement
+from graftseg.training.planning import batch_for, make_plan, with_anatomy
+from graftseg.training.preparation import first_look, prepare
+from graftseg.training.reading import Reader
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is settled before the origin is read. `budget` has a length, and `given` is the user's."""
+
+    recipe: Recipe
+    placement: Placement
+    kinship: Kinship
+    glimpses: Sequence[Glimpse]
+    budget: Budget
+    given: Budget
+    seed: int
+    library: Library
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """`plan` has the source's view. `scans` are its labelled cases, if it has any."""
+
+    plan: Plan
+    heads: Sequence[Structure]
+    parents: Mapping[str, str]
+    scans: tuple[SliceCache, list[Entry]] | None
+
+
+@dataclass(frozen=True)
+class LabelledScans:
+    """`start` is an expert whose weights, and so whose view, the new one takes."""
+
+    reader: Reader
+    start: Expert | None
+
+    @property
+    def structures(self) -> Sequence[datasets.Structure]:
+        return self.reader.dataset.structures
+
+    @property
+    def identity(self) -> object:
+        return self.reader.identity
+
+    @contextmanager
+    def opened(self, setting: Setting, resumed: Plan | None) -> Iterator[Knowledge]:
+        reader, names, recipe, compute = self.reader, setting.placement.names, setting.recipe, setting.library.compute
+        prints = list(first_look(reader, setting.given).values())
+        check_kind(prints[0].is_picture, setting.glimpses, "the source")
+        plan = make_plan(
+            prints, names, reader.dataset.channel_names, len(reader.cases), setting.budget, compute, recipe
+        )
+        windows = plan.view.windows
+        if self.start:
+            shaped = {"view": self.start.plan.view, "decoder_layers": self.start.plan.decoder_layers}
+            plan = plan.model_copy(update=shaped | {"crop_px": self.start.plan.crop_px})
+        else:
+            plan = shared_plan(plan, prints, setting.glimpses)
+        plan = resumed or plan
+        plan = plan.model_copy(update={"view": plan.view.model_copy(update={"windows": windows})})
+        with SliceCache(plan.view, np.random.default_rng(setting.seed)) as cache:
+            prepared = prepare(reader, cache, setting.given, setting.progress)
+            parents = setting.kinship.parents(prepared.measured, {})
+            heads = describe_heads(self.structures, setting.placement, (), prepared, parents)
+            plan = with_anatomy(plan, prints, prepared.measured, names, parents, (), recipe)
+            # The source's Dice says little of the target's, so no case is held out to measure it.
+            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *prepared.held_out.values()]))
+
+
+@dataclass(frozen=True)
+class StoredExpert:
+    start: Expert
+
+    @property
+    def structures(self) -> Sequence[datasets.Structure]:
+        return [datasets.Structure(s.name, s.value, frozenset({s.value})) for s in self.start.structures]
+
+    @property
+    def identity(self) -> object:
+        return self.start.name
+
+    @contextmanager
+    def opened(self, setting: Setting, resumed: Plan | None) -> Iterator[Knowledge]:
+        expert, placement, budget = self.start, setting.placement, setting.budget
+        check_kind(expert.plan.view.is_for_pictures, setting.glimpses, f"'{expert.name}'")
+        renamed = dict(zip((s.name for s in expert.structures), placement.names, strict=True))
+        placed = zip(expert.structures, placement.names, placement.values, strict=True)
+        heads = [*(s.model_copy(update={"name": name, "value": value}) for s, name, value in placed), *expert.guides]
+        names = {head.name for head in expert.heads}
+        nesting = {renamed.get(a, a): renamed.get(b, b) for a, b in expert.parents.items() if {a, b} <= names}
+        view = expert.plan.view
+        if view.locating:
+            frame = tuple(renamed.get(name, name) for name in view.locating.frame)
+            view = view.model_copy(update={"locating": view.locating.model_copy(update={"frame": frame})})
+        changes = {
+            "view": view,
+            "batch": batch_for(setting.recipe, budget, setting.library.compute),
+            "augmentation": expert.plan.augmentation.model_copy(update={"planted": ()}),
+            "minutes": budget.minutes,
+            "steps": budget.steps,
+        }
+        yield Knowledge(expert.plan.model_copy(update=changes), heads, setting.kinship.parents((), nesting), None)

@@ -1,0 +1,115 @@
+"""Reading the unlabelled scans: a first look for the plan, then the cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from graftseg.datasets import Case, find_unlabelled, read_each
+from graftseg.datasets.inputs import MAX_CHANNEL_FILES
+from graftseg.errors import DataError
+from graftseg.inference.library import Library
+from graftseg.inference.routing import Match, match_all
+from graftseg.inference.slicing import Slicing, acquired_axis, is_hounsfield, misfit
+from graftseg.progress import Progress
+from graftseg.scans import Geometry, Scan, read_scan
+from graftseg.store.plan import View
+from graftseg.training.budget import Budget
+from graftseg.training.cache import Entry, SliceCache
+from graftseg.training.calibration import Calibration
+from graftseg.training.coding import Coded
+from graftseg.training.preparation import after_reading
+from graftseg.training.reading import shuffled
+
+_FIRST_LOOK_CASES = 12
+_LEAST_CASES = 5
+_FIRST_LOOK_SHARE, _READING_SHARE = 0.02, 0.12
+_FRAMES = 3  # of a time series
+_STEP_PX = 2.5  # between the slices that are kept, where no neighbours are shown
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """One target scan, as far as the plan and the placement need it."""
+
+    case: Case
+    geometry: Geometry
+    is_picture: bool
+    axis: int
+    hounsfield: tuple[bool, ...]
+    verdict: list[Match]
+
+
+@dataclass(frozen=True)
+class Target:
+    """`cases` are shuffled."""
+
+    cases: Sequence[Case]
+    library: Library
+
+    @classmethod
+    def open(cls, path: Path, library: Library) -> "Target":
+        return cls(shuffled(find_unlabelled(path)), library)
+
+    def scans(self, problems: list[str]) -> Iterator[tuple[Case, Scan]]:
+        """A long fourth axis is time, and gives a few frames. A short one is channels."""
+        for case, scan in zip(self.cases, read_each(lambda c: read_scan(c.images), self.cases, 2), strict=False):
+            if isinstance(scan, DataError):
+                problems.extend(scan.problems)
+            elif scan.may_be_time and len(scan.pixels) > MAX_CHANNEL_FILES:
+                frames = scan.frames()
+                yield from ((case, frames[len(frames) * index // _FRAMES]) for index in range(_FRAMES))
+            else:
+                yield case, replace(scan, may_be_time=False)
+
+    def first_look(self, budget: Budget) -> list[Glimpse]:
+        glimpses: list[Glimpse] = []
+        problems: list[str] = []
+        until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
+        for case, scan in self.scans(problems):
+            hounsfield = tuple(not scan.is_picture and is_hounsfield(channel) for channel in scan.pixels)
+            verdict = match_all(scan, self.library)
+            glimpses.append(Glimpse(case, scan.geometry, scan.is_picture, acquired_axis(scan), hounsfield, verdict))
+            if not problems and len(glimpses) >= (_LEAST_CASES if budget.elapsed_s > until_s else _FIRST_LOOK_CASES):
+                break
+        if problems:
+            raise DataError(problems)
+        return glimpses
+
+    def prepare(
+        self, cache: SliceCache, structures: int, calibration: Calibration, budget: Budget, progress: Progress
+    ) -> list[Entry]:
+        """Cache every scan, with all its labels unknown, or as many as leave most of the budget for training."""
+        entries: list[Entry] = []
+        problems: list[str] = []
+        read: set[Case] = set()
+        until_s = budget.elapsed_s + budget.share_s(_READING_SHARE)
+        with progress.task("Reading the target") as update:
+            for case, scan in self.scans(problems):
+                if reason := misfit(scan, cache.view):
+                    problems.append(f"{case.images[0]}: does not fit the plan made from the other scans: {reason}.")
+                if problems:  # the rest are read only to list them all
+                    continue
+                calibration.add(scan, case.patient)
+                thinned = _thinned(scan, cache.view)
+                entries.append(cache.add(thinned, Coded.unknown(thinned.geometry.shape, structures)))
+                read.add(case)
+                update(len(read) / len(self.cases), f"{len(read)} of {len(self.cases)} scans")
+                if len(read) >= _LEAST_CASES and (budget.elapsed_s > until_s or cache.is_full):
+                    break
+        if problems:
+            raise DataError(problems)
+        after_reading(len(read), len(self.cases), cache, budget, progress)
+        return entries
+
+
+def _thinned(scan: Scan, view: View) -> Scan:
+    """Without the slices that lie closer together than the network looks, since the teacher draws on all."""
+    slicing = Slicing.of(scan, view)
+    step_mm = min((mm for mm in view.context_mm if mm > 0), default=_STEP_PX * (view.pixel_mm or 0))
+    steps = [1, 1, 1]
+    steps[slicing.axis] = max(int(step_mm / slicing.gap_mm), 1)
+    pixels = scan.pixels[:, :: steps[0], :: steps[1], :: steps[2]]
+    z, y, x = pixels.shape[1:]
+    return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine @ np.diag([*steps, 1.0])))

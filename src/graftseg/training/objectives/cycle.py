@@ -1,0 +1,77 @@
+"""The adaptation paper's objective (Fig. 2, Eq. 7)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from graftseg.networks.cycle import Cycle, patch_discriminator
+from graftseg.recipes import Cycling, Prototyping, Schedule
+from graftseg.training.objectives import Objective
+from graftseg.training.objectives.prototypes import PrototypeLoss
+from graftseg.training.objectives.supervised import segmentation_loss
+from graftseg.training.optimizers import Optimizer
+from graftseg.training.sampling import Batch
+
+
+@dataclass
+class CyclePrototypes(Objective):
+    """The discriminators take their own step inside `loss`. They judge, in order, source images, target images,
+    G_S's outputs and G_T's."""
+
+    network: Cycle
+    cycling: Cycling
+    prototyping: Prototyping
+    schedule: Schedule
+    draw_source: Callable[[], Batch]
+    draw_target: Callable[[], Batch]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        design = self.network.design
+        widths = (design.channels * design.slices,) * 2 + (design.heads,) * 2
+        self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
+        self.b_s, self.b_t = (PrototypeLoss(self.prototyping, design.heads, design.decoder.widths[0]) for _ in range(2))
+        self.carried.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
+        self.carried.to(self.compute.device)
+        rate = {"learning_rate": self.cycling.discriminator_rate}
+        self._optimizer = Optimizer(self.discriminators, self.schedule.model_copy(update=rate))
+
+    def loss(self, done: float) -> Tensor:
+        source, target = (draw().to(self.compute.device) for draw in (self.draw_source, self.draw_target))
+        g_s, g_t, cycling = self.network.source, self.network, self.cycling
+        with self.compute.autocast():
+            s = g_s.generate(source.images, source.places)
+            s_t = g_t.generate(s.translated, source.places)
+            t = g_t.generate(target.images, target.places)
+            t_s = g_s.generate(t.translated, target.places)
+        self.remember(s_t.features, source.targets)
+        real = source.images, target.images, s.logits.sigmoid(), s_t.logits.sigmoid()
+        fake = t.translated, s.translated, t_s.logits.sigmoid(), t.logits.sigmoid()
+
+        self.discriminators.requires_grad_(True)
+        judged = zip(self.discriminators, real, fake, strict=True)
+        torch.stack([discriminator_loss(d(a.detach()), d(b.detach())) for d, a, b in judged]).sum().backward()
+        self._optimizer.step(done)
+        self.discriminators.requires_grad_(False)
+
+        fooling = torch.stack([least_squares(d(each), 1) for d, each in zip(self.discriminators, fake, strict=True)])
+        consistency = F.l1_loss(s_t.translated, source.images) + F.l1_loss(t_s.translated, target.images)
+        terms = [
+            cycling.consistency * consistency,
+            cycling.image_adversary * fooling[:2].sum() + cycling.output_adversary * fooling[2:].sum(),
+            *(segmentation_loss(each.logits, source.targets, source.known, self.weights) for each in (s, s_t)),
+            self.b_s(t_s.embedded, t_s.logits, False, done) + self.b_s(s.embedded, s.logits, True, done),
+            self.b_t(t.embedded, t.logits, False, done) + self.b_t(s_t.embedded, s_t.logits, True, done),
+        ]
+        return torch.stack(terms).sum()
+
+
+def least_squares(scores: Tensor, aim: float) -> Tensor:
+    return (scores - aim).square().mean()
+
+
+def discriminator_loss(real: Tensor, fake: Tensor) -> Tensor:
+    return (least_squares(real, 1) + least_squares(fake, 0)) / 2

@@ -1,0 +1,81 @@
+"""Adapting with a teacher: first any source alone, restyled, and then the target's vetted labels too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graftseg.recipes import Adapting
+from graftseg.training.adaptation.crops import Domain
+from graftseg.training.adaptation.teacher import Teacher
+from graftseg.training.objectives import Objective
+from graftseg.training.objectives.prototypes import PrototypeLoss
+from graftseg.training.objectives.supervised import segmentation_loss
+from graftseg.training.sampling import Batch, Sampler
+
+_FOLLOW_EVERY, _LABEL_EVERY = 4, 20
+_LABELLED_PER_TRAINED_PX = 0.8
+_LAST_LABELS = 0.92  # later ones would hardly be learned
+_TRUSTED = (0.5, 0.85)  # the share of each structure's labels, at first and at the end
+_SOURCE_SHARE = 0.45
+
+
+@dataclass
+class SelfTraining(Objective):
+    """`sampler_of` draws crops from a domain. With no `source`, the `stored` prototypes stand in for the source's."""
+
+    settings: Adapting
+    source: Sampler | None
+    teacher: Teacher
+    sampler_of: Callable[[Domain], Sampler]
+    stored: Tensor | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._begins = 1 - self.settings.teaching if self.source else 0.0
+        self._steps, self._target = 0, self.source
+        classes, _, width = self.memory.entries.shape
+        self._prototyping = PrototypeLoss(self.settings.prototypes, classes - 1, width).to(self.compute.device)
+        self.carried["prototyping"] = self._prototyping
+        if self.stored is not None and not self.source:
+            for dictionary in (self.memory, self._prototyping.dictionary):
+                dictionary.add(self.stored.transpose(0, 1).to(self.compute.device))
+
+    def loss(self, done: float) -> Tensor:
+        batch, sources = self._draw(done)
+        batch = batch.to(self.compute.device)
+        logits, features = self.see(batch.images, batch.places)
+        self.remember(features[:sources], batch.targets[:sources])
+        loss = segmentation_loss(logits, batch.targets, batch.known, self.weights)
+        if self.settings.prototypes.similarity or self.settings.prototypes.contrast:
+            parts = ((slice(sources, None), False), (slice(sources), True))
+            terms = [
+                self._prototyping(features[at], logits[at], is_source, done)
+                for at, is_source in parts
+                if len(logits[at])
+            ]
+            loss = loss + torch.stack(terms).sum()
+        return loss
+
+    def _draw(self, done: float) -> tuple[Batch, int]:
+        """A batch, and how many of its first crops are the source's."""
+        teacher, steps = self.teacher, self._steps
+        self._steps += 1
+        if steps % _FOLLOW_EVERY == 0:
+            teacher.follow(self.network)
+        if self.source and done < self._begins:
+            return self.source.batch(), self.source.plan.batch
+        if not teacher.has_begun or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
+            if self._target and teacher.has_begun:
+                plan = self._target.plan
+                teacher.go_on(_LABELLED_PER_TRAINED_PX * _LABEL_EVERY * plan.batch * plan.crop_px**2)
+            else:
+                teacher.begin()
+            late = (done - self._begins) / (1 - self._begins)
+            self._target = self.sampler_of(teacher.trusted(_TRUSTED[0] + late * (_TRUSTED[1] - _TRUSTED[0])))
+        assert self._target
+        if not self.source:
+            return self._target.batch(), 0
+        sources = max(round(_SOURCE_SHARE * self.source.plan.batch), 1)
+        return self.source.batch(sources) + self._target.batch(max(self.source.plan.batch - sources, 1)), sources
