@@ -1,9 +1,17 @@
+import os
 import shutil
 
 import pytest
 
 from graftseg import Model
 from graftseg.demo.phantoms import write_hearts, write_moles
+
+
+def pytest_configure():
+    """Workers that run side by side get a core each. Two threads apiece would only wait for one another."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +22,11 @@ def hearts(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_hearts(tmp_path_factory):
     return write_hearts(tmp_path_factory.mktemp("new_hearts"), 3, seed=2, side=64, slices=3)
+
+
+@pytest.fixture(scope="session")
+def cts(tmp_path_factory):
+    return write_hearts(tmp_path_factory.mktemp("cts"), 6, seed=5, side=64, slices=3, ct=True)
 
 
 @pytest.fixture(scope="session")

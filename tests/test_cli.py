@@ -79,6 +79,9 @@ def test_check_prints_what_it_found_and_every_problem(run, hearts, tmp_path):
         "learn {out} {missing} --name a",
         "learn {out} {data} --name a --label lesion",
         "learn {out} {data}",
+        "adapt {out} --target {data} --name a",
+        "adapt {out} --from heart --target {data} --name a",
+        "adapt {out} --source {data} --target {missing} --name a",
         "demo --out {data}",
     ],
 )
@@ -103,5 +106,5 @@ def test_help_and_info_import_nothing_heavy(heart_model):
 
 
 def test_the_demo_routes_every_scan_and_forgets_nothing(capsys):
-    assert run_demo(None, None, None, steps=10)
+    assert run_demo(None, None, None, steps=45)
     assert "before the moles: 4 of 4" in capsys.readouterr().out

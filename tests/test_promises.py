@@ -55,7 +55,7 @@ def test_a_scan_stays_with_its_family_when_a_nearer_one_is_added(model, hearts, 
     before = model.predict(heart_scan)
     # A second family that knows this very scan, founded as if the first had not accepted its data.
     with monkeypatch.context() as patch:
-        patch.setattr("graftseg.training.preparation.match_all", lambda *_: [])
+        patch.setattr("graftseg.training.learning.match_all", lambda *_: [])
         rival = model.learn(heart_scan.parents[1], name="rival", steps=2)
     after = model.predict(heart_scan)
     assert rival.family == "rival"
@@ -108,6 +108,8 @@ def test_a_model_holds_no_pixels_or_file_names(clinic, hearts, moles):
         )
         supports = load_file(clinic.folder / expert["acceptance"]["supports"]["path"])
         assert [array.shape[1:] for array in supports.values()] == [(384,)]
+        (prototypes,) = load_file(clinic.folder / expert["prototypes"]["path"]).values()
+        assert prototypes.shape == (len(expert["structures"]) + 1, 16, 32) and prototypes.any(2).all()
 
 
 def test_a_moved_model_predicts_and_learns_with_no_network_cache_or_old_data(model, moles, heart_scan, tmp_path):
@@ -138,7 +140,7 @@ def test_a_backbone_is_fetched_once_and_without_telemetry(heart_model, moles, tm
 def test_a_model_holds_only_safetensors_and_versioned_json(clinic):
     files = [path for path in clinic.folder.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json", ".safetensors"}
-    assert {json.loads(path.read_text())["format"] for path in files if path.suffix == ".json"} == {2}
+    assert {json.loads(path.read_text())["format"] for path in files if path.suffix == ".json"} == {3}
     umask = os.umask(0)
     os.umask(umask)
     assert {path.stat().st_mode & 0o777 for path in files} == {0o666 & ~umask}

@@ -1,7 +1,8 @@
 """A model that a release stored opens in every later one. The fixtures are never made again.
 
 They have small random backbones, and were trained on synthetic scans. `format-2` holds a guided lesion in an organ
-that is located, and two gated experts on a Swin.
+that is located, and two gated experts on a Swin. `format-3` holds an expert adapted without its source, and one by
+the paper's cycle.
 """
 
 import shutil
@@ -36,5 +37,5 @@ def test_a_model_of_format_1_learns_on_and_keeps_its_masks(hearts, tmp_path):
     )
     before = model.predict(scan, expert="heart").mask
     model.learn(hearts, name="further", replaces="heart", steps=2)
-    assert [expert["format"] for expert in model.info()["experts"]] == [1, 1, 1, 2]
+    assert [expert["format"] for expert in model.info()["experts"]] == [1, 1, 1, 3]
     assert (Model(model.folder).predict(scan, expert="heart").mask == before).all()

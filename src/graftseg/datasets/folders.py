@@ -63,11 +63,11 @@ def pair_folder(root: Path, problems: list[str], notes: list[str]) -> tuple[str,
 def images_in(root: Path, problems: list[str]) -> list[Source]:
     """The images alone, told from any masks as `pair_folder` tells them: by names and headers, never by pixels."""
     folders = subfolders(root)
-    if image_folder := _role_folder(root, folders, IMAGE_WORDS):
-        return [source for source in _whole(image_folder, problems) if not holds_segments(source)]
-    _refuse_parts(root, folders)
-    files = _whole(root, problems)
-    masks = _masks_among(files, root)
+    top = _role_folder(root, folders, IMAGE_WORDS) or root
+    if top == root:
+        _refuse_parts(root, folders)
+    files = _whole(top, problems)
+    masks = _masks_among(files, top)
     return [source for source in files if source not in masks]
 
 

@@ -1,4 +1,4 @@
-"""Synthetic scans with their labels: hearts as MRI volumes, and moles as photographs."""
+"""Synthetic scans with their labels: hearts as MRI or CT volumes, and moles as photographs."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,9 @@ Array = NDArray[np.float64]
 _HEART_LABELS = {"background": 0, "right_ventricle": 1, "myocardium": 2, "left_ventricle": 3}
 
 
-def heart(rng: np.random.Generator, side: int = 128, slices: int = 6) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
+def heart(
+    rng: np.random.Generator, side: int = 128, slices: int = 6, ct: bool = False
+) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
     """A short-axis stack (X, Y, Z) and its labels."""
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, n) for n in (side, side, slices)), indexing="ij")
     warp = 0.02 * _texture(rng, x.shape, side / 10)
@@ -27,7 +29,11 @@ def heart(rng: np.random.Generator, side: int = 128, slices: int = 6) -> tuple[N
         np.hypot(across - wall, down / 1.3) < wall * 0.9,
     ]
     labels = np.select(regions, [3, 2, 1]).astype(np.uint8)
-    tissue = (np.hypot(x / 0.95, y / 0.8) < 1) * (0.45 + 0.14 * _texture(rng, x.shape, side / 30))
+    body, texture = np.hypot(x / 0.95, y / 0.8) < 1, _texture(rng, x.shape, side / 30)
+    if ct:  # with contrast in the left ventricle, and fat around the heart
+        units = np.choose(labels, [np.where(body, -50 + 35 * texture, -1000), 140, 70, 320])
+        return (gaussian_filter(units, (0.8, 0.8, 0)) + rng.normal(0, 12, x.shape)).astype(np.int16), labels
+    tissue = body * (0.45 + 0.14 * texture)
     image = gaussian_filter(np.choose(labels, [tissue, 0.8, 0.2, 0.9]), (0.8, 0.8, 0))
     return (np.abs(image + rng.normal(0, 0.04, x.shape)) * rng.uniform(400, 1500)).astype(np.int16), labels
 
@@ -43,17 +49,17 @@ def mole(rng: np.random.Generator, side: int = 160) -> tuple[NDArray[np.uint8], 
     return image.clip(0, 255).astype(np.uint8), mask
 
 
-def write_hearts(folder: Path, count: int, seed: int, side: int = 128, slices: int = 6) -> Path:
+def write_hearts(folder: Path, count: int, seed: int, side: int = 128, slices: int = 6, ct: bool = False) -> Path:
     """In nnU-Net's layout."""
     rng = np.random.default_rng(seed)
     affine = np.diag([240 / side, 240 / side, 10, 1])
     for number in range(count):
         name = f"heart_{seed}{number:02d}"
         files = (folder / "imagesTr" / f"{name}_0000.nii.gz", folder / "labelsTr" / f"{name}.nii.gz")
-        for array, path in zip(heart(rng, side, slices), files, strict=True):
+        for array, path in zip(heart(rng, side, slices, ct), files, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             nib.save(nib.Nifti1Image(array, affine), path)
-    declaration = {"channel_names": {"0": "MRI"}, "labels": _HEART_LABELS, "file_ending": ".nii.gz"}
+    declaration = {"channel_names": {"0": "CT" if ct else "MRI"}, "labels": _HEART_LABELS, "file_ending": ".nii.gz"}
     (folder / "dataset.json").write_text(json.dumps(declaration))
     return folder
 

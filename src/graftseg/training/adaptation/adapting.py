@@ -132,7 +132,7 @@ def _adapted(
             weights = start and library.tensors(start.weights)
             prototypes = library.tensors(start.prototypes)["prototypes"] if start and start.prototypes else None
             if start and weights and not (source or checkpoint.saved):
-                plain = StyledSampler(unlabelled.unstyled(), blueprint, rng)
+                plain = StyledSampler(unlabelled.less_styled(0), blueprint, rng)
                 network = best_start(start, weights, prototypes, blueprint, plain, judge)
             else:
                 network = blueprint.trainable(*(() if checkpoint.saved else (start, weights)))
@@ -220,7 +220,14 @@ def _objective(
     priors = [head.prior if settings.anatomy else None for head in proposer.heads]
     teacher = Teacher(target, proposer, priors, blueprint, budget)
     return SelfTraining(
-        network, recipe.objective, compute, settings, sampler_of(source) if source else None, teacher, sampler_of, prototypes
+        network,
+        recipe.objective,
+        compute,
+        settings,
+        sampler_of(source) if source else None,
+        teacher,
+        sampler_of,
+        prototypes,
     )
 
 

@@ -33,8 +33,8 @@ class Domain:
     def with_entries(self, entries: Sequence[Entry]) -> "Domain":
         return replace(self, entries=entries)
 
-    def unstyled(self) -> "Domain":
-        return replace(self, styled=0)
+    def less_styled(self, share: float) -> "Domain":
+        return replace(self, styled=self.styled * share)
 
 
 def domains(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ _FOLLOW_EVERY, _LABEL_EVERY = 4, 20
 _LABELLED_PER_TRAINED_PX = 0.8
 _LAST_LABELS = 0.92  # later ones would hardly be learned
 _TRUSTED = (0.5, 0.85)  # the share of each structure's labels, at first and at the end
+# As the labels get better, the network is left to rely on the target's own looks: where that begins and ends.
+_WEANING = (0.4, 0.8)
 _SOURCE_SHARE = 0.45
 
 
@@ -66,16 +69,18 @@ class SelfTraining(Objective):
             teacher.follow(self.network)
         if self.source and done < self._begins:
             return self.source.batch(), self.source.plan.batch
+        late = (done - self._begins) / (1 - self._begins)
+        support = float(np.interp(late, _WEANING, (1, 0)))
         if not teacher.has_begun or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
             if self._target and teacher.has_begun:
                 plan = self._target.plan
                 teacher.go_on(_LABELLED_PER_TRAINED_PX * _LABEL_EVERY * plan.batch * plan.crop_px**2)
             else:
                 teacher.begin()
-            late = (done - self._begins) / (1 - self._begins)
-            self._target = self.sampler_of(teacher.trusted(_TRUSTED[0] + late * (_TRUSTED[1] - _TRUSTED[0])))
+            trusted = teacher.trusted(float(np.interp(late, (0, 1), _TRUSTED)))
+            self._target = self.sampler_of(trusted.less_styled(support))
         assert self._target
         if not self.source:
             return self._target.batch(), 0
-        sources = max(round(_SOURCE_SHARE * self.source.plan.batch), 1)
+        sources = max(round(support * _SOURCE_SHARE * self.source.plan.batch), 1)
         return self.source.batch(sources) + self._target.batch(max(self.source.plan.batch - sources, 1)), sources

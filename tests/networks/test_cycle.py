@@ -1,0 +1,74 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from graftseg.devices import Compute
+from graftseg.inference.library import Library
+from graftseg.networks import lowrank
+from graftseg.networks.cycle import Cycle
+from graftseg.networks.segmenter import Design, Segmenter, rewired
+from graftseg.networks.vit import even_places
+from graftseg.recipes import load_recipe
+from graftseg.store.folder import Snapshot
+from graftseg.training.objectives.cycle import CyclePrototypes, discriminator_loss
+from graftseg.training.sampling import Batch
+
+CPU = Compute(torch.device("cpu"), torch.float32, 1)
+PLACES = even_places(2, 2).expand(2, -1, -1, -1)
+
+
+@pytest.fixture
+def design():
+    torch.manual_seed(0)
+    model = Snapshot.open(Path(__file__).parents[1] / "fixtures" / "format-2" / "model")
+    tiny = model.experts[0]
+    return Design(Library(model, CPU).pretrained(tiny.backbone), [], tiny.recipe.decoder, 1, 3, 2)
+
+
+def trained(kind, design):
+    network = kind(design)
+    lowrank.attach(network, 2)
+    with torch.no_grad():
+        for weight in (weight for weight in network.parameters() if weight.requires_grad):
+            weight += 0.1 * torch.randn_like(weight)
+    return network
+
+
+def test_a_stored_cycle_predicts_the_mean_of_both_generators(design):
+    network, images = trained(Cycle, design).eval(), torch.randn(2, 3, 32, 32)
+    direct = network.generate(images, PLACES)
+    translated = network.source.generate(direct.translated, PLACES)
+    assert not torch.allclose(direct.logits, translated.logits, atol=0.01)
+    stored = Cycle(design).frozen(network.own_weights(), CPU)
+    mean = (direct.logits.sigmoid() + translated.logits.sigmoid()) / 2
+    torch.testing.assert_close(stored(images, PLACES).sigmoid(), mean, atol=1e-5, rtol=1e-4)
+    assert not [name for name in network.own_weights() if "backbone" in name and not name.endswith(("up", "down"))]
+
+
+def test_one_step_reaches_every_weight_trains_the_discriminators_and_fills_both_dictionaries(design):
+    recipe, network = load_recipe("cycle-prototypes"), trained(Cycle, design)
+
+    def draw():
+        return Batch(torch.randn(2, 3, 32, 32), PLACES, torch.rand(2, 2, 32, 32).round(), torch.ones(2, 2, 32, 32))
+
+    settings = recipe.adaptation.cycle, recipe.adaptation.prototypes, recipe.schedule
+    objective = CyclePrototypes(network, recipe.objective, CPU, *settings, draw, draw)
+    before = [judge[0].weight.clone() for judge in objective.discriminators]
+    objective.loss(0.5).backward()
+    assert all(weight.grad.any() for weight in network.parameters() if weight.requires_grad)
+    assert not any(torch.equal(old, new[0].weight) for old, new in zip(before, objective.discriminators, strict=True))
+    assert all(weight.grad is None for weight in objective.discriminators.parameters())
+    assert [int(each.dictionary.entries[0].any(1).sum()) for each in (objective.b_s, objective.b_t)] == [2, 2]
+
+
+def test_discriminators_use_least_squares():
+    assert discriminator_loss(torch.tensor([1.0, 3.0]), torch.tensor([0.0, -1.0])) == (2 + 0.5) / 2
+
+
+def test_rewired_weights_read_other_channels_as_their_mixture(design):
+    network, mixing, images = trained(Segmenter, design), torch.tensor([[0.7, -0.4]]), torch.randn(2, 2, 3, 32, 32)
+    wider = Segmenter(replace(design, channels=2)).frozen(rewired(network.own_weights(), mixing), CPU)
+    expected = network.eval()(0.7 * images[:, 0] - 0.4 * images[:, 1], PLACES)
+    torch.testing.assert_close(wider(images.flatten(1, 2), PLACES), expected, atol=1e-4, rtol=1e-4)
