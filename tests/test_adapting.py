@@ -91,6 +91,7 @@ def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path):
     expert = model.adapt(from_expert="tumour", target=FORMAT_2 / "scans" / "liver.nii.gz", name="later", steps=2)
     assert [guide.name for guide in expert.guides] == ["liver"] and expert.parents == {"tumour": "liver"}
     assert expert.adaptation.signs["tumour"].plausibility is None
+    assert expert.adaptation.verdict == "doubtful"
 
 
 def test_every_bad_target_scan_is_listed(model, cts, tmp_path):

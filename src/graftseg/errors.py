@@ -17,3 +17,7 @@ class DataError(GraftsegError):
 
 class ModelError(GraftsegError):
     """The model folder is missing, damaged, busy or could not be written."""
+
+
+class TrainingError(GraftsegError):
+    """Training ran, and gave nothing fit to store."""

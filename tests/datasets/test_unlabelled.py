@@ -9,14 +9,18 @@ def found(folder, *files):
     for name in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
-    return [[path.relative_to(folder).as_posix() for path in case.images] for case in find_unlabelled(folder)]
+    return [
+        [path.relative_to(folder).as_posix() for path in case.images]
+        for case in find_unlabelled(folder, ["Left Kidney"])
+    ]
 
 
 @pytest.mark.parametrize(
     ("images", "others"),
     [
         (["a.nii.gz"], []),
-        (["imagesTr/a_0000.nii.gz", "imagesTr/a_0001.nii.gz"], ["labelsTr/a.nii.gz", "imagesTs/b_0000.nii.gz"]),
+        (["p1/p1.nii"], ["p1/left_kidney.nii"]),
+        (["imagesTr/a_0000.nii.gz"], ["labelsTr/a.nii.gz", "imagesTs/b_0000.nii.gz"]),
         (["Images/a.png"], ["masks/a.png"]),
         (["a.jpg"], ["a_segmentation.png", "a_mask.png"]),
         (["s1/ct.nii.gz"], ["s1/segmentations/liver.nii.gz", "s1/spleen.nii.gz"]),
@@ -31,8 +35,14 @@ def test_masks_beside_the_images_are_passed_over(tmp_path, images, others):
 def test_a_list_needs_no_labels(tmp_path, table):
     (tmp_path / "a.png").touch()
     (tmp_path / "list.csv").write_text(table)
-    (case,) = find_unlabelled(tmp_path / "list.csv")
+    (case,) = find_unlabelled(tmp_path / "list.csv", ())
     assert (case.images, case.labels, case.patient) == ((tmp_path / "a.png",), (), "7")
+
+
+def test_numbered_files_are_channels_unless_they_could_be_scans(tmp_path):
+    with pytest.raises(DataError, match="could be scans, or one scan's channels"):
+        found(tmp_path, "a_0000.nii", "a_0001.nii")
+    assert list(map(len, found(tmp_path, "b_0000.nii", "b_0001.nii"))) == [2, 2]
 
 
 def test_a_folder_of_masks_alone_is_refused(tmp_path):

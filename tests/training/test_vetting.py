@@ -32,7 +32,9 @@ def vetted(drawn, tissues=((LARGE, 1), (SMALL, 2)), priors=ORGANS):
         outer[place], chance[place] = structure, own
     proposal = Proposal(outer, chance, np.zeros_like(outer), np.zeros(SHAPE, bool), np.ones(3), (0, 1, 2))
     entry = SimpleNamespace(darkest=torch.tensor([-2.0]))
-    return vet(proposal, entry, torch.from_numpy(values)[:, None], range(len(priors)), priors)
+    return vet(
+        proposal, entry, torch.from_numpy(values)[:, None], {index: [index] for index in range(len(priors))}, priors
+    )
 
 
 def test_a_false_organ_far_from_the_others_is_background_though_it_is_larger_and_surer():
@@ -48,6 +50,11 @@ def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is
     codes = vetted([(LARGE, 1, 0.95), (leak, 1, 0.95)], ((LARGE, 1), (missed, 1))).coded.codes
     assert (codes[LARGE] == 1).all() and not codes[24:36, 32:36, 10:30].any()
     assert (codes[missed] == UNKNOWN).all()
+
+
+def test_an_organ_of_two_tones_is_left_whole():
+    codes = vetted([(LARGE, 1, 0.95)], ((LARGE, 1), (np.s_[24:36, 22:30, 10:30], 2.5))).coded.codes
+    assert (codes[LARGE] == 1).all()
 
 
 def test_air_is_no_organ_unless_the_organ_was_dark_in_the_source():

@@ -44,7 +44,7 @@ def adapted(expert: Expert) -> None:
     assert adaptation
     effort = f"{training.steps} steps, {training.seconds:.0f} s in all"
     print(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
-    signs = [(s, adaptation.signs[s.name]) for s in expert.structures]
+    signs = [(s, adaptation.signs[s.name]) for s in expert.structures if s.name in adaptation.signs]
     _table(
         ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality"),
         [(s.name, s.value, e.agreement, e.confidence, e.plausibility, e.likeness, e.quality) for s, e in signs],

@@ -25,7 +25,7 @@ class Signs(Frozen):
 
 
 class Adaptation(Frozen):
-    """`signs` are each structure's means over `judged_cases` of the `target_cases`.
+    """`signs` are means over `judged_cases` of the `target_cases`, for each structure that was found or expected.
 
     `started_from` is the expert that gave the first weights, if any.
     """

@@ -6,12 +6,13 @@ import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from graftseg.errors import DataError, GraftsegError, ModelError
+from graftseg.errors import TrainingError
 from graftseg.inference.library import Library
 from graftseg.progress import Progress
 from graftseg.scans import Source, files_of
@@ -28,7 +29,10 @@ class Checkpoint:
         """`job` is all that decides the result, beside the model and the processor, with a `repr` that shows it."""
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         self.path = home / "graftseg" / f"{_digest((library.model.folder.resolve(), name))[:32]}.pt"
-        self._job, self._progress = _digest((job, library.model.manifest, library.compute.device)), progress
+        self._job, self._progress = (
+            _digest((job, version("graftseg"), library.model.manifest, library.compute.device)),
+            progress,
+        )
         self.saved: dict[str, Any] = {}
         self._can_write = True
         with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # then training starts afresh
@@ -68,12 +72,11 @@ class Checkpoint:
 
     @contextmanager
     def kept_if_interrupted(self) -> Iterator[None]:
-        """It is kept too if the data could not be read or the model written, since that can be mended."""
+        """It is kept after any other fault that can be mended, too: going on would only repeat a failed training."""
         try:
             yield
-        except GraftsegError as error:
-            if not isinstance(error, DataError | ModelError):
-                self._remove()
+        except TrainingError:
+            self._remove()
             raise
         self._remove()
 

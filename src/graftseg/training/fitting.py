@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graftseg.devices import Compute
-from graftseg.errors import GraftsegError
+from graftseg.errors import TrainingError
 from graftseg.inference.library import build
 from graftseg.networks import lowrank
 from graftseg.networks.segmenter import Design, Segmenter
@@ -120,6 +120,6 @@ def fit(
     train(objective, optimizer, course, budget, reserve_s, after_step)
     weights = network.own_weights()
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise GraftsegError("Training diverged at its last step, and nothing was stored. Lower the recipe's rates.")
+        raise TrainingError("Training diverged at its last step, and nothing was stored. Lower the recipe's rates.")
     parameters = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
     return Fitted(blueprint, budget, weights, parameters, tuple(course.curve))

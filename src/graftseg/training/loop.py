@@ -7,7 +7,7 @@ from statistics import fmean
 
 from torch import nn
 
-from graftseg.errors import GraftsegError
+from graftseg.errors import TrainingError
 from graftseg.store.records import CurvePoint
 from graftseg.training.budget import Budget
 from graftseg.training.objectives import Objective
@@ -57,7 +57,7 @@ def train(
         losses.append(loss.item())
         course.step += 1
         if not math.isfinite(losses[-1]):
-            raise GraftsegError(
+            raise TrainingError(
                 f"Training diverged at step {course.step}, and nothing was stored. Lower the recipe's rates."
             )
         optimizer.step(course.done)

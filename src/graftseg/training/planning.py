@@ -112,7 +112,8 @@ def with_anatomy(
         "threshold": min(threshold, view.threshold) if recipe.gate else threshold,  # it serves the earlier experts too
         "levelled_by": names[lesions[0].organ] if is_levelled else None,
     }
-    planting = {"planted": tuple(names[lesion.structure] for lesion in lesions), "warp_px": 0.0} if lesions else {}
+    warp_px = 0.0 if lesions else plan.augmentation.warp_px
+    planting = {"planted": tuple(names[lesion.structure] for lesion in lesions), "warp_px": warp_px}
     return plan.model_copy(
         update={"view": view.model_copy(update=seeing), "augmentation": plan.augmentation.model_copy(update=planting)}
     )

@@ -11,22 +11,23 @@ from graftseg.training.anatomy import drawn_shapes
 from graftseg.training.cache import DARK, Entry
 from graftseg.training.preparation import Prepared
 
-PICTURE_SIDE = 100
+_PICTURE_SIDE = 100
 
 # A few cases understate the variety of the next. These count as that many more cases, with a usual scatter.
 _USUAL_SCATTER, _USUAL_WEIGHT = 0.5, 2
 
 
-def picture_spacing(height_px: int, width_px: int) -> NDArray[np.float64]:
-    """A picture's pixel along Z, Y and X, in a prior's lengths."""
-    return np.array([1, *[PICTURE_SIDE / math.sqrt(height_px * width_px)] * 2])
+def prior_spacing(shape: Sequence[int], spacing_mm: Sequence[float] | None) -> NDArray[np.float64]:
+    """A grid's steps in a prior's lengths. A picture has no `spacing_mm`, and a lone slice's thickness says nothing."""
+    steps = _PICTURE_SIDE / math.sqrt(math.prod(shape)) if spacing_mm is None else spacing_mm
+    return np.where(np.equal(shape, 1), 1.0, steps)
 
 
 def measure_priors(prepared: Prepared) -> list[Prior | None]:
     """For each structure. None where no case has it."""
     cases, are_pictures = prepared.measured, prepared.cache.view.is_for_pictures
     geometries = (case.geometry for case in cases)
-    spacings = np.array([picture_spacing(*g.shape[1:]) if are_pictures else g.spacing_mm for g in geometries])
+    spacings = np.array([prior_spacing(g.shape, None if are_pictures else g.spacing_mm) for g in geometries])
     held = np.array([[shape is not None for shape in case.shapes] for case in cases])
     centres = np.array([[s.main_corners.mean(0) if s else np.zeros(3) for s in case.shapes] for case in cases])
     places = _aligned(centres * spacings[:, None], held)

@@ -79,7 +79,7 @@ def adapt(request: Request, library: Library, writer: Writer, progress: Progress
     else:
         assert request.source
         origin = LabelledScans(Reader.open(request.source, request.labels, library.compute.threads), replaces)
-    target = Target.open(request.target, library)
+    target = Target.open(request.target, [s.name for s in origin.structures if s.name], library)
     images = stamp(source for case in target.cases for source in case.images)
     job = request.budget, request.replaces, request.seed, recipe, origin.identity, images
     checkpoint = Checkpoint(request.name, job, library, progress)
@@ -105,7 +105,8 @@ def _adapted(
     budget = with_length(request.budget, 3 * len(origin.structures), len(target.cases), compute)
     glimpses = target.first_look(request.budget)
     verdicts = [each.verdict for each in glimpses]
-    placement = place(model, name, origin.structures, verdicts, None, _handing_over(start, replaces, glimpses))
+    replaces = _handing_over(start, replaces, glimpses)
+    placement = place(model, name, origin.structures, verdicts, None, replaces)
     backbone, encoder = foundations(recipe, start, library, writer)
     stored = without_paths(recipe)
     stacks_on = start.stacks_on if start else stack_for(model, stored, backbone.record, placement.family)
@@ -125,26 +126,26 @@ def _adapted(
             design = library.design(backbone.pretrained, stacks_on, recipe, plan, len(heads), None)
             blueprint = Blueprint(recipe, plan, design, names, known.parents, request.seed, compute)
             proposer, rng = Proposer(plan.view, heads, known.parents, compute), np.random.default_rng([request.seed, 1])
-            judge, (source, unlabelled) = (
-                Judge(cache, entries, proposer),
-                domains(known.scans, (cache, entries), settings.style),
-            )
+            judge = Judge(cache, entries, proposer)
+            source, unlabelled = domains(known.scans, (cache, entries), settings.style)
             weights = start and library.tensors(start.weights)
             prototypes = library.tensors(start.prototypes)["prototypes"] if start and start.prototypes else None
             if start and weights and not (source or checkpoint.saved):
                 plain = StyledSampler(unlabelled.less_styled(0), blueprint, rng)
-                network = best_start(start, weights, prototypes, blueprint, plain, judge)
+                network = best_start(start, weights, prototypes, blueprint, plain, judge, budget)
             else:
                 network = blueprint.trainable(*(() if checkpoint.saved else (start, weights)))
             objective = _objective(network, settings, source, unlabelled, prototypes, proposer, blueprint, budget, rng)
-            reserve_s = judge.reserve_s(network, budget)
+            reserve_s = judge.reserve_s(network, budget) * (2 if kinship.wants_more else 1)
             with progress.task(f"Adapting {name}") as update:
                 fitted = fit(blueprint, objective, rng, budget, lambda: reserve_s, checkpoint, update)
             network = blueprint.frozen(fitted.weights)
-            judgement = judge.judge(network, judge.in_time(budget), objective.memory.entries)
+            judgement = judge.judge(
+                network, judge.in_time(budget, reserve_s / 2 * kinship.wants_more), objective.memory.entries
+            )
 
     adaptation = conclude(judgement, heads, settings, start, bool(source), len(entries))
-    _compare_with_family(target, network, proposer, kinship)
+    _compare_with_family(target, network, proposer, kinship, budget)
     parents = kinship.parents((), known.parents)
     for note in kinship.notes(parents):
         progress.say(note)
@@ -153,7 +154,7 @@ def _adapted(
         name=name,
         family=placement.family,
         stacks_on=stacks_on,
-        replaces=replaced.name if (replaced := replaces or start) else None,
+        replaces=replaced.name if (replaced := replaces if placement.relatives else start) else None,
         structures=tuple(head for head in heads if not head.is_guide),
         guides=tuple(head for head in heads if head.is_guide),
         parents=parents,
@@ -231,11 +232,13 @@ def _objective(
     )
 
 
-def _compare_with_family(target: Target, network: Segmenter, proposer: Proposer, kinship: Kinship) -> None:
+def _compare_with_family(
+    target: Target, network: Segmenter, proposer: Proposer, kinship: Kinship, budget: Budget
+) -> None:
     """Nesting in a family's earlier structures shows only now that the new ones can be drawn on its scans."""
     own = [head for head in proposer.heads if not head.is_guide]
     for case, scan in target.scans([]) if kinship.wants_more else ():
         drawn = segment(scan, network, proposer.view, proposer.heads, proposer.parents, proposer.compute).indices
         kinship.add(case, scan, Coded.plain(drawn * (drawn <= len(own)), [True] * len(own)))
-        if not kinship.wants_more or case == target.cases[:_MOST_COMPARED][-1]:
+        if not kinship.wants_more or budget.left_s < 0 or case == target.cases[:_MOST_COMPARED][-1]:
             return

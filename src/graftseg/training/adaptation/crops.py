@@ -30,9 +30,6 @@ class Domain:
     style: Style
     styled: float
 
-    def with_entries(self, entries: Sequence[Entry]) -> "Domain":
-        return replace(self, entries=entries)
-
     def less_styled(self, share: float) -> "Domain":
         return replace(self, styled=self.styled * share)
 

@@ -15,6 +15,7 @@ from graftseg.inference.nesting import within
 from graftseg.metrics import dice
 from graftseg.networks.segmenter import STRIDE, Segmenter
 from graftseg.networks.vit import even_places
+from graftseg.store.records import Structure
 from graftseg.store.signs import Signs
 from graftseg.training.adaptation.pieces import Piece, choose
 from graftseg.training.adaptation.proposals import Mask, Proposal, Proposer
@@ -27,6 +28,7 @@ _LEAST_CASES, _MOST_CASES, _MOST_SLICES = 3, 40, 500
 _BUDGET_SHARE = 0.035
 _STORING_S = 2.0
 _OTHER_WORK = 1.4  # against the network's own time
+_MISSED = Signs(agreement=0, confidence=0, plausibility=0, likeness=None)
 
 
 @dataclass(frozen=True)
@@ -36,29 +38,33 @@ class Judgement:
     cases: list[dict[int, Signs]]
     prototypes: Tensor
 
-    def mean(self, index: int) -> Signs:
-        """Zeros for a structure that was found nowhere."""
-        found = [case[index].model_dump() for case in self.cases if index in case]
-        if not found:
-            return _MISSED
-        known = {sign: [each[sign] for each in found if each[sign] is not None] for sign in found[0]}
-        return Signs.model_validate(
-            {sign: round(fmean(values), 3) if values else None for sign, values in known.items()}
-        )
+    def signs(self, heads: Sequence[Structure]) -> dict[str, Signs]:
+        """Means over the scans in which each was found. Missing it more often than the source did lowers plausibility.
 
-
-_MISSED = Signs(agreement=0, confidence=0, plausibility=0, likeness=None)
+        A structure that need not be there, and was not found, is left out unless all are.
+        """
+        means = {}
+        for index, head in enumerate(heads):
+            if found := [case[index].model_dump() for case in self.cases if index in case]:
+                known = {sign: [each[sign] for each in found if each[sign] is not None] for sign in found[0]}
+                if head.prior and head.prior.is_expected:
+                    known["plausibility"] += [0] * int(head.prior.presence * len(self.cases) - len(found))
+                mean = {sign: round(fmean(values), 3) if values else None for sign, values in known.items()}
+                means[head.name] = Signs.model_validate(mean)
+            elif head.prior.is_expected if head.prior else not any(other.prior for other in heads):
+                means[head.name] = _MISSED
+        return means or {head.name: _MISSED for head in heads}
 
 
 class Judge:
     def __init__(self, cache: SliceCache, entries: Sequence[Entry], proposer: Proposer) -> None:
-        self._cache, self._proposer = cache, proposer
+        self._cache, self.proposer = cache, proposer
         slices = np.cumsum([entry.slicing.count for entry in entries[:_MOST_CASES]])
         self.entries = entries[: max(int((slices <= _MOST_SLICES).sum()), _LEAST_CASES)]
 
     def reserve_s(self, network: Segmenter, budget: Budget) -> float:
         """The time to keep back from training, for the signs and for storing the expert."""
-        design, compute, tokens = network.design, self._proposer.compute, 8
+        design, compute, tokens = network.design, self.proposer.compute, 8
         images = torch.zeros(
             2, design.channels * design.slices, tokens * STRIDE, tokens * STRIDE, device=compute.device
         )
@@ -68,14 +74,14 @@ class Judge:
             with torch.no_grad(), compute.autocast():
                 network.eval()(images, even_places(tokens, tokens).expand(2, -1, -1, -1).to(images)).cpu()
             seconds.append(time.monotonic() - started)
-        pixels = np.cumsum([2 * self._proposer.pixels(entry, range(entry.slicing.count)) for entry in self.entries])
+        pixels = np.cumsum([2 * self.proposer.pixels(entry, range(entry.slicing.count)) for entry in self.entries])
         costs = pixels * _OTHER_WORK * min(seconds) / images[:, 0].numel()
         return float(np.clip(budget.share_s(_BUDGET_SHARE), costs[:_LEAST_CASES][-1], costs[-1])) + _STORING_S
 
-    def in_time(self, budget: Budget) -> Iterator[Entry]:
+    def in_time(self, budget: Budget, spared_s: float) -> Iterator[Entry]:
         last_s = 0.0
         for number, entry in enumerate(self.entries):
-            if number >= _LEAST_CASES and last_s > budget.left_s - _STORING_S * 0.75:
+            if number >= _LEAST_CASES and last_s > budget.left_s - spared_s - _STORING_S * 0.75:
                 return
             started_s = budget.elapsed_s
             yield entry
@@ -85,7 +91,7 @@ class Judge:
         self, network: Segmenter, entries: Iterator[Entry], source: Tensor | None, is_quick: bool = False
     ) -> Judgement:
         """`source` are the prototypes to compare with. A quick look leaves out the changed copy, and so agrees."""
-        proposer, design = self._proposer, network.design
+        proposer, design = self.proposer, network.design
         seen = Dictionary(design.heads + 1, KEPT_PROTOTYPES, design.decoder.widths[0]).to(proposer.compute.device)
         sums: list[Tensor] = []
 
@@ -105,7 +111,7 @@ class Judge:
             if not is_quick:
                 again = self._drawn(proposer.propose(network, entry, _retoned(slices, entry), run, more_tokens=1))
             likeness = _likeness(torch.stack(sums).sum(0).cpu(), source)
-            case = {i: _MISSED for i, head in enumerate(proposer.heads) if head.prior and head.prior.is_expected}
+            case = {}
             for index, piece in drawn.items():
                 masks = (_whole(each.get(index), proposal) for each in (drawn, again))
                 case[index] = Signs(
@@ -118,12 +124,12 @@ class Judge:
         return Judgement(cases, seen.entries.cpu())
 
     def _drawn(self, proposal: Proposal) -> dict[int, Piece]:
-        heads, names = self._proposer.heads, [head.name for head in self._proposer.heads]
+        heads, names = self.proposer.heads, [head.name for head in self.proposer.heads]
 
         def mask(index: int) -> Mask:
-            if not self._proposer.depths[index]:
+            if not self.proposer.depths[index]:
                 return np.equal(proposal.outer, index + 1) & (proposal.chance > 0.5)
-            return np.isin(proposal.inner, np.flatnonzero(within(names[index], names, self._proposer.parents)) + 1)
+            return np.isin(proposal.inner, np.flatnonzero(within(names[index], names, self.proposer.parents)) + 1)
 
         return choose(((index, mask(index)) for index in range(len(heads))), proposal, [head.prior for head in heads])
 

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg.devices import Compute
-from graftseg.inference.nesting import ancestors
+from graftseg.inference.nesting import ancestors, within
 from graftseg.inference.sweeping import Sweep
 from graftseg.inference.tiling import Network
 from graftseg.networks.segmenter import STRIDE
 from graftseg.store.plan import View
 from graftseg.store.records import Structure
 from graftseg.training.cache import Entry
-from graftseg.training.priors import picture_spacing
+from graftseg.training.priors import prior_spacing
 
 Mask = NDArray[np.bool_]
 
@@ -57,9 +57,12 @@ class Proposer:
         names = {head.name for head in self.heads}
         return [len(names.intersection(ancestors(head.name, self.parents))) for head in self.heads]
 
-    @property
-    def outermost(self) -> list[int]:
-        return [index for index, depth in enumerate(self.depths) if not depth]
+    @cached_property
+    def outermost(self) -> dict[int, list[int]]:
+        """Each outermost structure's index, with its own and those of all that is nested in it."""
+        names = [head.name for head in self.heads]
+        tops = (index for index, depth in enumerate(self.depths) if not depth)
+        return {index: np.flatnonzero(within(names[index], names, self.parents)).tolist() for index in tops}
 
     def size_px(self, entry: Entry, more_tokens: int = 0) -> tuple[int, int]:
         height, width = (max(1, round(side / STRIDE) + more_tokens) * STRIDE for side in entry.slicing.extent_px)
@@ -90,9 +93,9 @@ class Proposer:
         return Proposal(outer, chance, inner, torn, self._spacing(entry), (axis, *(a for a in range(3) if a != axis)))
 
     def _spacing(self, entry: Entry) -> NDArray[np.float64]:
-        if self.view.pixel_mm is None:
-            return picture_spacing(*entry.size_px)
-        return np.array([entry.slicing.gap_mm, *np.divide(entry.slicing.extent_px, entry.size_px) * self.view.pixel_mm])
+        slicing, pixel_mm = entry.slicing, self.view.pixel_mm
+        spacing_mm = [slicing.gap_mm, *np.divide(slicing.extent_px, entry.size_px) * pixel_mm] if pixel_mm else None
+        return prior_spacing((slicing.count, *entry.size_px), spacing_mm)
 
     def pixels(self, entry: Entry, run: range) -> int:
         """About as many as the network has to look at."""

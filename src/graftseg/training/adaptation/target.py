@@ -1,6 +1,6 @@
 """Reading the unlabelled scans: a first look for the plan, then the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -49,12 +49,13 @@ class Target:
     library: Library
 
     @classmethod
-    def open(cls, path: Path, library: Library) -> "Target":
-        return cls(shuffled(find_unlabelled(path)), library)
+    def open(cls, path: Path, structures: Collection[str], library: Library) -> "Target":
+        return cls(shuffled(find_unlabelled(path, structures)), library)
 
     def scans(self, problems: list[str]) -> Iterator[tuple[Case, Scan]]:
         """A long fourth axis is time, and gives a few frames. A short one is channels."""
-        for case, scan in zip(self.cases, read_each(lambda c: read_scan(c.images), self.cases, 2), strict=False):
+        read = read_each(lambda case: read_scan(case.images), self.cases, min(self.library.compute.threads, 2))
+        for case, scan in zip(self.cases, read, strict=True):
             if isinstance(scan, DataError):
                 problems.extend(scan.problems)
             elif scan.may_be_time and len(scan.pixels) > MAX_CHANNEL_FILES:

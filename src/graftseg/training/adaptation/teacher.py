@@ -17,7 +17,7 @@ from graftseg.training.cache import Entry
 from graftseg.training.fitting import Blueprint
 
 _FOLLOWING = 0.2
-_FIRST_SLICES, _FIRST_SHARE, _LEAST_CASES = 1600, 0.1, 5
+_FIRST_SLICES, _FIRST_SHARE, _LEAST_CASES = 1600, 0.14, 5
 _MARGIN_PX = 20
 _LEAST_MERIT = 0.25
 
@@ -36,10 +36,6 @@ class Teacher:
         self._runs: dict[int, range] = {}
         self._owed_px = 0.0
 
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._labelled)
-
     def follow(self, student: Segmenter) -> None:
         self._weights = {
             name: self._weights[name].lerp(weight, _FOLLOWING)
@@ -51,7 +47,7 @@ class Teacher:
     def begin(self) -> None:
         """Label enough scans to start on."""
         network, slices = self._blueprint.frozen(self._weights), 0
-        until_s = self._budget.elapsed_s + self._budget.share_s(_FIRST_SHARE)
+        until_s = self._budget.elapsed_s + self._budget.left_s * _FIRST_SHARE
         for count in range(1, len(self._waiting) + 1):
             slices += self._label(network).slicing.count
             if count >= _LEAST_CASES and (slices >= _FIRST_SLICES or self._budget.elapsed_s > until_s):
@@ -101,4 +97,4 @@ class Teacher:
             doubted = tuple(index for index, own in merit.items() if own < bars[index])
             places = {index: at for index, at in entry.places.items() if index not in doubted}
             entries.append(replace(entry, doubted=doubted, places=places))
-        return self._target.with_entries(entries)
+        return replace(self._target, entries=entries)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graftseg.errors import GraftsegError
+from graftseg.errors import TrainingError
 from graftseg.recipes import Adapting
 from graftseg.store.records import Expert, Structure
 from graftseg.store.signs import Adaptation
@@ -20,7 +20,7 @@ def conclude(
     had_source: bool,
     cases: int,
 ) -> Adaptation:
-    signs = {head.name: judgement.mean(index) for index, head in enumerate(heads) if not head.is_guide}
+    signs = judgement.signs([head for head in heads if not head.is_guide])
     adaptation = Adaptation(
         started_from=start.name if start else None,
         had_source=had_source,
@@ -31,12 +31,13 @@ def conclude(
     )
     lost = [name for name, each in signs.items() if each.quality < _LOST]
     if adaptation.quality < settings.least_quality:
-        raise GraftsegError(
+        raise TrainingError(
             f"The adaptation did not work, and nothing was stored. Its quality, judged without labels, is "
             f"{adaptation.quality:.2f} of the {settings.least_quality:g} needed"
             + (f", and {', '.join(lost)} could not be found reliably" if lost else "")
             + ". Check that the scans show the structures whole, at their true spacing, or"
             " give more --minutes."
         )
-    is_plausible = adaptation.quality >= _PLAUSIBLE and not lost
+    # Without priors, a network that is consistently wrong would pass.
+    is_plausible = adaptation.quality >= _PLAUSIBLE and not lost and any(head.prior for head in heads)
     return adaptation.model_copy(update={"verdict": "plausible"}) if is_plausible else adaptation

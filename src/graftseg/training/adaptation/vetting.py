@@ -5,7 +5,7 @@ network does not know: each structure's prior, and that an organ has much the sa
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,7 @@ _UNSURE = 0.15
 _STRAY = 0.3
 _LIT_SHARE = 0.15  # of its usual size: with so much of an organ lit, its dark part is something else
 _ALIKE_SPREADS, _LEAST_SPREAD = 3.0, 0.1
+_EVEN = 0.7  # of an organ, whose rim never has its look
 _REACH_PX = 7
 _SQUARE = (1, 3, 3)
 
@@ -41,14 +42,18 @@ class Vetted:
 
 
 def vet(
-    proposal: Proposal, entry: Entry, slices: Tensor, outermost: Sequence[int], priors: Sequence[Prior | None]
+    proposal: Proposal,
+    entry: Entry,
+    slices: Tensor,
+    outermost: Mapping[int, Sequence[int]],
+    priors: Sequence[Prior | None],
 ) -> Vetted:
     chance, unknown_code = proposal.chance, len(priors) + 1
     values = F.avg_pool2d(slices.float(), 3, 1, 1, count_include_pad=False).movedim(1, 0).numpy()
     lit = (slices > (entry.darkest + DARK)[:, None, None]).any(1).numpy()
     claims = {index: _Claim.of(index, proposal, lit, priors[index]) for index in outermost}
     drawn = choose(((index, claim.above()) for index, claim in claims.items()), proposal, priors)
-    looks = {i: _Look.of(values, piece, chance) for i, piece in drawn.items() if (p := priors[i]) and p.is_organ}
+    looks = {i: look for i, piece in drawn.items() if (look := _Look.of(values, piece, proposal, priors[i]))}
 
     def alike(index: int) -> Mask:
         mask = claims[index].above(_HINTED) & (looks[index].matches(values) | (proposal.inner > 0))
@@ -78,7 +83,9 @@ def vet(
     np.copyto(codes, proposal.inner, where=(codes > 0) & (proposal.inner > 0))
     codes[unknown] = unknown_code
     # An organ that was not found lies somewhere, so nothing is known to be outside it.
-    missed = {index for index in outermost if index not in chosen and (p := priors[index]) and p.is_expected}
+    missed = {
+        each for i, own in outermost.items() if i not in chosen and (p := priors[i]) and p.is_expected for each in own
+    }
     merit = {index: piece.chance * piece.fit**0.25 for index, piece in chosen.items()}
     return Vetted(Coded.plain(codes, [index not in missed for index in range(len(priors))]), merit, strays)
 
@@ -121,13 +128,20 @@ class _Look:
     spreads: NDArray[np.float32]
 
     @classmethod
-    def of(cls, values: NDArray[np.float32], piece: Piece, chance: NDArray[np.float32]) -> "_Look":
-        chances = chance[piece.box][piece.mask]
-        ordered = np.sort(values[:, *piece.box][:, piece.mask][:, chances >= np.quantile(chances, 0.3)])
+    def of(cls, values: NDArray[np.float32], piece: Piece, proposal: Proposal, prior: Prior | None) -> "_Look | None":
+        """None unless it is an organ, and most of it has that look or the rest makes it too large: it may have two."""
+        own = piece.mask & (proposal.inner[piece.box] == 0)
+        if not (prior and prior.is_organ and own.any()):
+            return None
+        chances, found = proposal.chance[piece.box][own], values[:, *piece.box][:, own]
+        ordered = np.sort(found[:, chances >= np.quantile(chances, 0.3)])
         half = ordered.shape[1] // 2
         widths = ordered[:, half:] - ordered[:, : ordered.shape[1] - half]
         lows = ordered[np.arange(len(ordered)), widths.argmin(1)]
-        return cls(lows + widths.min(1) / 2, (widths.min(1) / 1.35).clip(_LEAST_SPREAD))
+        look = cls(lows + widths.min(1) / 2, (widths.min(1) / 1.35).clip(_LEAST_SPREAD))
+        share = look.matches(found).mean()
+        excess = piece.mask.sum() * proposal.spacing.prod() / math.exp(prior.log_size.middle)
+        return look if share >= _EVEN or excess**2 * share > 1 else None
 
     def matches(self, values: NDArray[np.float32]) -> Mask:
         parts = zip(values, self.middles, self.spreads, strict=True)

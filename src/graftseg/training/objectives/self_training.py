@@ -37,7 +37,8 @@ class SelfTraining(Objective):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._begins = 1 - self.settings.teaching if self.source else 0.0
-        self._steps, self._target = 0, self.source
+        self._steps = 0
+        self._target: Sampler | None = None
         classes, _, width = self.memory.entries.shape
         self._prototyping = PrototypeLoss(self.settings.prototypes, classes - 1, width).to(self.compute.device)
         self.carried["prototyping"] = self._prototyping
@@ -71,8 +72,8 @@ class SelfTraining(Objective):
             return self.source.batch(), self.source.plan.batch
         late = (done - self._begins) / (1 - self._begins)
         support = float(np.interp(late, _WEANING, (1, 0)))
-        if not teacher.has_begun or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
-            if self._target and teacher.has_begun:
+        if not self._target or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
+            if self._target:
                 plan = self._target.plan
                 teacher.go_on(_LABELLED_PER_TRAINED_PX * _LABEL_EVERY * plan.batch * plan.crop_px**2)
             else:
