@@ -8,7 +8,7 @@ import pytest
 from forms import FORMS
 from test_formats import AFFINE, FIXTURE, VALUES
 
-from graftseg import GraftsegError, Model
+from graftseg import DataError, GraftsegError, Model
 from graftseg.inference.ledger import Ledger
 from graftseg.inference.manifest import JOURNAL
 from graftseg.inference.outputs import Outputs
@@ -108,3 +108,32 @@ def test_what_was_corrected_after_an_interruption_is_not_overwritten(run, tmp_pa
     with pytest.raises(GraftsegError, match="not as an earlier `predict` left it"):
         run(structures=["heart"])
     assert (tmp_path / "out" / name).read_bytes() == b"corrected"
+
+
+@pytest.mark.parametrize("is_second_run", [False, True])
+def test_a_mask_that_is_corrected_while_predict_runs_is_kept(inbox, tmp_path, monkeypatch, is_second_run):
+    model, out, predict = Model(FIXTURE / "model", threads=1, quiet=True), tmp_path / "out", Predictor.predict
+    if is_second_run:
+        model.predict_files(inbox, out)
+
+    def meanwhile(self, scan):
+        (out / "c.nii").write_bytes(b"corrected")
+        return predict(self, scan)
+
+    monkeypatch.setattr(Predictor, "predict", meanwhile)
+    outcomes = model.predict_files(inbox, out, structures=["heart"])
+    assert [outcome.status for outcome in outcomes] == ["ok", "ok", "error"]
+    assert (out / "c.nii").read_bytes() == b"corrected"
+
+
+def test_a_table_that_was_locked_and_then_saved_by_a_spreadsheet_is_kept(run, tmp_path, monkeypatch):
+    def locked(_, path):
+        raise DataError(f"{path}: cannot be written (Permission denied).")
+
+    run()
+    with monkeypatch.context() as patch, pytest.raises(GraftsegError, match="close it"):
+        patch.setattr("graftseg.inference.ledger.write_whole", locked)
+        run()
+    (tmp_path / "out" / "volumes.csv").write_bytes(b"annotated")
+    with pytest.raises(GraftsegError, match="not as an earlier `predict` left it"):
+        run()

@@ -250,3 +250,24 @@ def test_a_folder_with_too_many_files_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("graftseg.scans.listing.MAX_FILES", 6)
     with pytest.raises(DataError, match="over the limit of 6 files"):
         find_inputs([save_all(slices(VALUES), tmp_path)])
+
+
+@pytest.mark.parametrize("as_one_file", [False, True])
+@pytest.mark.parametrize("is_signed", [False, True])
+def test_bits_above_those_stored_are_no_part_of_the_value(tmp_path, is_signed, as_one_file):
+    values = VALUES - 100 if is_signed else VALUES.astype(np.uint16)
+    series = slices(values, BitsStored=12)
+    for dataset in series:
+        dataset.PixelData = (np.frombuffer(dataset.PixelData, np.uint16) & 0x0FFF | 0x4000).tobytes()
+    assert is_in_place(read_scan(save_all([enhanced(series)] if as_one_file else series, tmp_path)), values, AXIAL)
+
+
+@pytest.mark.parametrize("size", [(8, 8), (40, 36)])
+@pytest.mark.parametrize("syntax", SYNTAXES[:3], ids=lambda syntax: syntax.keyword)
+def test_a_compressed_frame_of_another_size_than_its_header_is_refused_before_decoding(
+    tmp_path, monkeypatch, syntax, size
+):
+    dataset = recoded(slices(ramp(40, 36, 1).astype(np.uint16))[0], syntax)
+    monkeypatch.setattr(SimpleITK.ImageFileReader, "Execute", lambda _: pytest.fail("decoded"))
+    with pytest.raises(DataError, match=r"a\.dcm: a compressed frame is 40 x 36 pixels"):
+        read_scan(save(changed(dataset, Rows=size[0], Columns=size[1]), tmp_path / "a.dcm"))

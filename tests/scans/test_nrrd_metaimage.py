@@ -162,3 +162,10 @@ def test_what_is_too_large_or_not_read_is_refused_with_its_cause_before_decoding
     }.items():
         with pytest.raises(DataError, match=cause):
             read_scan(path)
+
+
+def test_a_nrrd_placed_by_its_axis_mins_passes_them_on(tmp_path):
+    path = nrrd(tmp_path / "a.nrrd", f"{NRRD}spacings: 1.5 2 3\naxis mins: -10 20 5\ncenterings: node node node\n")
+    scan = read_scan(path)
+    write_labels(scan.pixels[0].astype(np.uint8), scan, tmp_path / "out.nrrd")
+    assert SimpleITK.ReadImage(tmp_path / "out.nrrd").GetOrigin() == (-10, 20, 5)

@@ -102,7 +102,8 @@ def test_an_anonymised_series_and_an_empty_result_are_written(tmp_path, ending):
     scan = read_scan(save_all(series, tmp_path / "ct"))
     assert drawn(write(tmp_path / f"a{ending}", scan, a=ORGAN), scan) == under(a=ORGAN)
     assert not any(drawn(write(tmp_path / f"b{ending}", scan, a=VALUES < 0), scan).values())
-    assert pydicom.dcmread(tmp_path / f"b{ending}").PatientID == ""
+    empty = pydicom.dcmread(tmp_path / f"b{ending}")
+    assert empty.PatientID == "" and empty.get("NumberOfFrames", 1) == 1
 
 
 def test_a_picture_takes_segments_where_the_format_can_hold_them(tmp_path):
@@ -215,3 +216,54 @@ def test_itk_reads_our_slicer_file_as_layers_with_names_and_colours(tmp_path):
     notes = [written.GetMetaData(f"Segment{n}_{key}") for n in (0, 1) for key in ("Name", "Layer", "LabelValue")]
     assert notes == ["a\\n b", "0", "300", "é", "1", "301"]
     assert [round(255 * float(level)) for level in written.GetMetaData("Segment1_Color").split()] == [250, 10, 40]
+
+
+@pytest.mark.parametrize("tags", [{"SliceThickness": 12}, {"SpacingBetweenSlices": 12}, {"SpacingBetweenSlices": -3}])
+def test_a_seg_is_not_spread_by_its_series_thickness_or_wrong_spacing(tmp_path, tags):
+    series, ends = slices(VALUES, **tags), ORGAN & (np.arange(5) != 1)
+    scan = read_scan(save_all(series, tmp_path / "ct"))
+    theirs = segmentation(series, {"a": LESION, "b": ends})
+    measures = theirs.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+    measures.SpacingBetweenSlices = tags.get("SpacingBetweenSlices")
+    assert drawn(save(theirs, tmp_path / "seg"), scan) == under(a=LESION, b=ends)
+    ours = pydicom.dcmread(write(tmp_path / "a.seg.dcm", scan, a=LESION))
+    assert ours.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices == 3
+
+
+def test_a_seg_on_thicker_slices_covers_the_thin_ones(tmp_path):
+    series, thick = slices(VALUES), AXIAL @ [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 3, 1], [0, 0, 0, 1]]
+    path = save(segmentation(series, {"a": LESION[..., 1:3]}, affine=thick), tmp_path / "seg")
+    assert drawn(path, read_scan(save_all(series, tmp_path / "ct"))) == under(a=LESION[..., 1:2] & (np.arange(5) < 3))
+
+
+def test_a_seg_whose_frames_are_each_padded_to_a_byte_is_not_shifted(tmp_path):
+    series = slices(VALUES)
+    dataset = segmentation(series, {"a": ORGAN, "b": LESION, "c": ~ORGAN, "d": ~LESION, "e": VALUES >= 0})
+    frames = dataset.pixel_array.reshape(dataset.NumberOfFrames, -1)
+    dataset.PixelData = np.packbits(frames, axis=1, bitorder="little").tobytes()
+    found = drawn(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct")))
+    assert found == under(a=ORGAN, b=LESION, c=~ORGAN, d=~LESION, e=VALUES >= 0)
+
+
+@pytest.mark.parametrize("form", ["groups for each frame", "rounded apart"])
+def test_a_seg_is_written_for_slices_that_each_state_their_grid(tmp_path, form):
+    series = slices(VALUES)
+    if form == "rounded apart":
+        series[2].ImageOrientationPatient, series[3].PixelSpacing = [1, 1e-4, 0, -1e-4, 1, 0], [2.0001, 1.5]
+    else:
+        series = [enhanced(series)]
+        for groups in series[0].PerFrameFunctionalGroupsSequence:
+            groups.update(series[0].SharedFunctionalGroupsSequence[0])
+        series[0].SharedFunctionalGroupsSequence[0].clear()
+    scan = read_scan(save_all(series, tmp_path / "ct"))
+    assert drawn(write(tmp_path / "a.seg.dcm", scan, a=ORGAN, b=LESION), scan) == under(a=ORGAN, b=LESION)
+
+
+@pytest.mark.filterwarnings("ignore:The value length")
+def test_interpolated_contours_count_and_empty_ones_do_not(tmp_path):
+    series = slices(VALUES)
+    dataset = structure_set(series, {"a": [box((3.5, 8.5), (1.5, 3.5), k) for k in (0, 1, 2)]})
+    _, between, empty = dataset.ROIContourSequence[0].ContourSequence
+    between.ContourGeometricType, empty.ContourData, empty.NumberOfContourPoints = "INTERPOLATED_PLANAR", None, 0
+    found = drawn(save(dataset, tmp_path / "rs"), read_scan(save_all(series, tmp_path / "ct")))
+    assert found == under(a=LESION[..., 1:2] & (np.arange(5) < 2))

@@ -47,11 +47,13 @@ class Ledger:
 
     def begin(self, name: str) -> None:
         """From here on the output is ours, in whichever state a kill leaves it."""
+        if not self.may_replace(name):
+            raise DataError(f"{self.outputs.folder / name}: changed while `predict` ran, so it is kept. Move it away.")
         self._begun.add(name)
         Step(name=name).append(self.outputs.folder)
 
     def finish(self, name: str, outcome: Outcome) -> None:
-        if outcome.output is None and (name in self._earlier or name in self._begun) and self._exists(name):
+        if outcome.output is None and self._exists(name) and self.may_replace(name):
             self.outputs.remove(name)  # it would pass for this run's
         Step(name=name, outcome=outcome).append(self.outputs.folder)
         self.cases.append(outcome)
@@ -62,7 +64,7 @@ class Ledger:
     def close(self) -> None:
         folder = self.outputs.folder
         self._earlier = {name: outcome for name, outcome in self._earlier.items() if self._exists(name)}
-        content = volumes_csv([*self.cases, *self._earlier.values()])
+        content, was_begun = volumes_csv([*self.cases, *self._earlier.values()]), VOLUMES in self._begun
         try:
             self.begin(VOLUMES)
             if content:
@@ -72,6 +74,8 @@ class Ledger:
             self._volumes_sha256 = self.outputs.checksum(VOLUMES) if content else None
             self._begun.discard(VOLUMES)
         except DataError as error:
+            if not was_begun:  # it is as it was, and whoever has it open may yet save it
+                self._begun.discard(VOLUMES)
             raise GraftsegError(f"{error} The masks are kept: close it, or make room, and run again.") from error
         finally:
             self._write()

@@ -1,6 +1,7 @@
 """`manifest.json`: what became of each input of a `predict`, and which files in its folder are ours."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -59,6 +60,8 @@ class Step(Frozen):
     def append(self, folder: Path) -> None:
         with _writing(folder), (folder / JOURNAL).open("a") as journal:
             journal.write(json.dumps(self.model_dump()) + "\n")
+            journal.flush()
+            os.fsync(journal.fileno())  # else a power cut could leave an output that is on no record
 
 
 class Manifest(Frozen):

@@ -20,7 +20,7 @@ IO = "NrrdImageIO"
 # In the order that the format demands: the number of axes and the space come before what depends on them.
 GRID_FIELDS = (
     *("dimension", "space", "space dimension", "sizes", "space directions", "spacings"),
-    *("kinds", "units", "space units", "space origin"),
+    *("axis mins", "axis maxs", "centers", "centerings", "kinds", "units", "space units", "space origin"),
 )
 _GRID_KINDS = {"domain", "space", "time", "???", "none"}
 _LINE = re.compile(r"(?!#)(.*?)(:=|: )(.*)")

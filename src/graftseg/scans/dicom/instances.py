@@ -5,12 +5,13 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from graftseg.errors import DataError
 from graftseg.scans.dicom.elements import numbers, text, values
 from graftseg.scans.dicom.files import parsing, read_from
 from graftseg.scans.dicom.frames import Frame, read_frames
+from graftseg.scans.dicom.pixel_data import Compressed, Uncompressed, locate
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -51,6 +52,7 @@ class Instance:
     is_plain: bool = True
     references: tuple[frozenset[str], ...] = ()
     fault: str | None = None
+    pixels: Uncompressed | Compressed | None = None
 
     @property
     def series(self) -> str:
@@ -61,13 +63,12 @@ def read_instance(path: Path) -> Instance | None:
     """None for a file with neither an image nor segments, such as DICOMDIR, a report or a plan."""
     try:
         with parsing(path), path.open("rb") as file:
-            dataset = read_from(file, path, stop_before_pixels=True)
-            return _described(dataset, path, os.fstat(file.fileno()).st_size - file.tell())
+            return _described(read_from(file, path, stop_before_pixels=True), path, file)
     except DataError as error:
         return Instance(path, fault=str(error))
 
 
-def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | None:
+def _described(dataset: "Dataset", path: Path, file: BinaryIO) -> Instance | None:
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID
     if all(tag.group == _IDENTIFYING_GROUP for tag in dataset.keys()):  # noqa: SIM118 (iterating it would parse them)
         raise EOFError  # cut so short that not even its class can be trusted
@@ -78,7 +79,7 @@ def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | No
             return None
         try:
             with parsing(path):
-                frames = _image_frames(dataset, path, bytes_left)
+                frames = _image_frames(dataset, path, os.fstat(file.fileno()).st_size - file.tell())
         except DataError as error:
             fault = str(error)
         kind = _image_kind(dataset, frames, sop_class.startswith(_SECONDARY_CAPTURE))
@@ -98,6 +99,7 @@ def _described(dataset: "Dataset", path: Path, bytes_left: int) -> Instance | No
         "NumberOfFrames" not in dataset and photometric != "MONOCHROME1" and not has_no_spacing,
         _references(dataset) if kind in ("SEG", "RTSTRUCT") else (),
         fault,
+        locate(dataset, file, len(frames) * math.prod(frames[0].shape)) if frames else None,
     )
 
 

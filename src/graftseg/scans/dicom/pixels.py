@@ -14,6 +14,7 @@ from graftseg.errors import DataError
 from graftseg.scans import itk
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.instances import Instance
+from graftseg.scans.dicom.pixel_data import Compressed, Uncompressed
 from graftseg.scans.dicom.series import Series
 from graftseg.scans.dicom.stacking import stack
 from graftseg.scans.raster import Raster
@@ -35,20 +36,36 @@ def read(series: Series) -> Raster:
     values = np.empty((len(phases), samples, len(phases[0]), *shape), np.float32)
 
     def decode(instance: Instance) -> None:
-        with itk.viewing(instance.path, IO, instance.path) if instance.is_plain else _stored(instance) as decoded:
+        with _decoded(instance) as (decoded, is_rescaled):
             if decoded.shape != (len(instance.frames), *shape, samples)[: 3 + (samples > 1)]:
                 raise DataError(f"{instance.path}: its pixels are not of its series' size. Export it again.")
             for frame, plane in zip(instance.frames, decoded, strict=True):
                 t, k = places[frame.path, frame.index]
                 values[t, :, k] = np.moveaxis(np.atleast_3d(plane), 2, 0)
-                if not instance.is_plain:
-                    values[t, :, k] = values[t, :, k] * frame.rescale[0] + frame.rescale[1]
+                if not is_rescaled:
+                    values[t, :, k] *= frame.rescale[0]
+                    values[t, :, k] += frame.rescale[1]
 
     with ThreadPoolExecutor(_DECODING_THREADS) as pool:
         list(pool.map(decode, series.instances))
     channels = values.reshape(-1, *values.shape[2:])
     inside = channels if native.is_picture else native.orientation.inward(channels.T)
     return Raster(inside, native, may_be_time=len(phases) > 1)
+
+
+@contextmanager
+def _decoded(instance: Instance) -> Iterator[tuple[NDArray[Any], bool]]:
+    """Its frames, and whether they are rescaled already. ITK would parse the whole header again, so it comes last."""
+    path, pixels, shape = instance.path, instance.pixels, instance.frames[0].shape
+    with parsing(path):
+        if isinstance(pixels, Compressed):
+            pixels.check(path, shape)
+        stored = pixels.read(path, (len(instance.frames), *shape)) if isinstance(pixels, Uncompressed) else None
+    if stored is not None:
+        yield stored, False
+        return
+    with itk.viewing(path, IO, path) if instance.is_plain else _stored(instance) as decoded:
+        yield decoded, instance.is_plain
 
 
 @contextmanager

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MAX_OFF_SLICE = 0.25
 """How far a contour may lie from the middle of a slice, as a share of the gap between slices."""
 
-_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
+_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR")  # the last is not in the standard
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
@@ -44,7 +44,7 @@ def find_segments(path: Path) -> list[StoredSegment]:
         segments = []
         for region in regions:
             name, own = stored_name(region.get("ROIName"), region.ROINumber), contours[int(region.ROINumber)]
-            if closed := [contour for contour in own if contour.ContourGeometricType in _CLOSED]:
+            if closed := [each for each in own if _is_closed(each)]:
                 segments.append(StoredSegment(name, functools.partial(_draw, name, closed, path)))
         return segments
 
@@ -147,10 +147,15 @@ def _draw(name: str, contours: Sequence["Dataset"], path: Path, scan: Scan) -> B
     return mask
 
 
+def _is_closed(contour: "Dataset") -> bool:
+    is_empty = contour.get("NumberOfContourPoints") == 0 and not values(contour, "ContourData")
+    return not is_empty and contour.ContourGeometricType in _CLOSED
+
+
 def _points(contour: "Dataset") -> NDArray[np.float64]:
     """(N, 3) in LPS."""
     points = np.array(values(contour, "ContourData"), np.float64).reshape(-1, 3)
-    if not np.isfinite(points).all() or len(points) < int(contour.get("NumberOfContourPoints") or 0):
+    if not np.isfinite(points).all() or len(points) < int(contour.get("NumberOfContourPoints") or 1):
         raise ValueError("a contour is cut short, or not made of numbers")
     return points
 

@@ -14,7 +14,7 @@ from graftseg.errors import DataError
 from graftseg.scans.alignment import align_binary
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.frames import Frame, functional_group, read_frames
-from graftseg.scans.dicom.stacking import MAX_DRIFT_PIXELS, MAX_JITTER, group_planes
+from graftseg.scans.dicom.stacking import MAX_DRIFT_PIXELS, MAX_JITTER, Stack, group_planes
 from graftseg.scans.geometry import LPS_TO_RAS
 from graftseg.scans.limits import MAX_STRUCTURES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation
@@ -71,7 +71,10 @@ class _Reader:
         dataset, size = self.dataset, math.prod(frame.shape)
         stored: NDArray[Any]
         if dataset.BitsAllocated == 1 and not dataset.file_meta.TransferSyntaxUID.is_compressed:
-            first, skipped = divmod(frame.index * size, 8)  # a frame may start within a byte
+            # A frame may start within a byte, though some writers pad each to a whole one.
+            count, padded = int(dataset.get("NumberOfFrames") or 1), 8 * math.ceil(size / 8)
+            is_padded = 16 * math.ceil(count * size / 16) < 8 * len(dataset.PixelData) >= count * padded
+            first, skipped = divmod(frame.index * (padded if is_padded else size), 8)
             packed = np.frombuffer(dataset.PixelData, np.uint8, math.ceil((skipped + size) / 8), first)
             stored = np.unpackbits(packed, bitorder="little")[skipped : skipped + size].reshape(frame.shape)
         else:
@@ -79,6 +82,13 @@ class _Reader:
         if self.is_label_map:
             return np.equal(stored, number)
         return stored > (dataset.MaximumFractionalValue / 2 if dataset.SegmentationType == "FRACTIONAL" else 0)
+
+
+def _own_gap(frame: Frame, scan: Scan) -> tuple[float, ...]:
+    """The gap that a SEG claims, unless it only repeats its series' tags: slices may overlap, and tags be wrong."""
+    source = scan.native.header
+    is_copied = isinstance(source, Stack) and frame.gaps_mm == source.phases[0][0].gaps_mm[-len(frame.gaps_mm) :]
+    return () if is_copied else frame.gaps_mm[:1]
 
 
 def _grid(frames: Sequence[Frame], scan: Scan) -> tuple[list[int], NativeGrid]:
@@ -93,7 +103,7 @@ def _grid(frames: Sequence[Frame], scan: Scan) -> tuple[list[int], NativeGrid]:
         is_straight = np.abs(offsets - np.outer(heights, slant)).max() < MAX_DRIFT_PIXELS * min(first.pixel_mm)
         scan_gap = np.abs(normal @ (LPS_TO_RAS @ scan.geometry.affine)[:3, :3]).max()
         nearest = np.diff([np.dot(plane[0].position, normal) for plane in planes]).min(initial=math.inf)
-        for gap in (*first.gaps_mm[:1], scan_gap, nearest) if is_straight else ():
+        for gap in (*_own_gap(first, scan), scan_gap, nearest) if is_straight else ():
             if count := round(float(span @ normal / gap)):
                 gap = span @ normal / count  # the tag's rounding would add up
             places = np.rint(heights / gap)

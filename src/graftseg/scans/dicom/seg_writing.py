@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.scans.dicom import derived
+from graftseg.scans.dicom.frames import functional_group
 from graftseg.scans.dicom.stacking import Stack
+from graftseg.scans.geometry import LPS_TO_RAS
 from graftseg.scans.scan import Scan
 from graftseg.scans.segments import Segment, pack
 
 if TYPE_CHECKING:
     from highdicom.seg import SegmentDescription
+    from pydicom import Dataset
     from pydicom.sr.coding import Code
 
 
@@ -26,8 +29,6 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
 
     stack = derived.source_stack(like, path)
     sources = list(derived.source_headers(stack).values())
-    if not like.is_picture and not sources[0].get("SliceThickness"):  # an image may leave it empty, a SEG may not
-        sources[0].SliceThickness = f"{np.linalg.norm(like.native.affine[:3, 2]):.6g}"
     numbers = range(1, len(segments) + 1)
     layers, places = pack(segments, numbers)
     layers = [_in_source_order(layer, like, stack) for layer in layers]
@@ -37,9 +38,14 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
         planes = np.zeros((len(segments), *layers[0].shape), np.uint8)
         for plane, number, place in zip(planes, numbers, places, strict=True):
             plane[layers[place] == number] = 1
-        pixels = np.moveaxis(planes, 0, -1)
+        pixels = np.moveaxis(planes, 0, -1).view(_Planes)
+    if is_empty := not layers[0].any():  # highdicom would write every slice for every segment, where one will do
+        pixels[0, 0, 0] = 1
+    del layers
     warnings.filterwarnings("ignore", module=r"highdicom\.")  # its doubts about a patient's name quote it
     with derived.deriving(stack):
+        if not like.is_picture:
+            _state_grid(sources, like, stack)
         dataset = highdicom.seg.Segmentation(
             sources,
             pixels,
@@ -49,7 +55,36 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
             content_description=derived.NOTICE,
             **derived.new_series(),
         )
+    if is_empty:
+        dataset.PixelData = bytes(len(dataset.PixelData))
     return derived.to_bytes(dataset)
+
+
+class _Planes(np.ndarray[Any, Any]):
+    """highdicom sums the planes to find overlaps, which NumPy would do in 8 bytes for each voxel."""
+
+    def sum(self, *args: Any, **options: Any) -> Any:
+        return np.asarray(self).sum(*args, **{"dtype": np.min_scalar_type(self.shape[-1])} | options)
+
+
+def _state_grid(sources: Sequence["Dataset"], like: Scan, stack: Stack) -> None:
+    """highdicom copies the grid from these headers, and wants it alike in all, complete and in the shared groups."""
+    from pydicom import Dataset
+
+    first, index = sources[0], stack.phases[0][0].index
+    gap = f"{abs(stack.phases[0][0].normal @ (LPS_TO_RAS @ like.native.affine)[:3, 2]):.8g}"
+    own, measures = functional_group(first, index, "PixelMeasuresSequence"), Dataset()
+    measures.PixelSpacing, measures.SpacingBetweenSlices = own.PixelSpacing, gap
+    measures.SliceThickness = own.get("SliceThickness") or gap
+    orientation = functional_group(first, index, "PlaneOrientationSequence")
+    for source in sources:
+        if "PerFrameFunctionalGroupsSequence" in source:
+            source.SharedFunctionalGroupsSequence = source.get("SharedFunctionalGroupsSequence") or [Dataset()]
+            shared = source.SharedFunctionalGroupsSequence[0]
+            shared.PixelMeasuresSequence, shared.PlaneOrientationSequence = [measures], [orientation]
+        else:
+            source.update(measures)
+            source.ImageOrientationPatient = orientation.ImageOrientationPatient
 
 
 def _in_source_order(labels: NDArray[Any], like: Scan, stack: Stack) -> NDArray[Any]:
