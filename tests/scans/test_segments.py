@@ -267,3 +267,21 @@ def test_interpolated_contours_count_and_empty_ones_do_not(tmp_path):
     between.ContourGeometricType, empty.ContourData, empty.NumberOfContourPoints = "INTERPOLATED_PLANAR", None, 0
     found = drawn(save(dataset, tmp_path / "rs"), read_scan(save_all(series, tmp_path / "ct")))
     assert found == under(a=LESION[..., 1:2] & (np.arange(5) < 2))
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+@pytest.mark.parametrize("ending", [".seg.dcm", ".rtstruct.dcm"])
+def test_an_anonymisers_malformed_values_are_left_empty(tmp_path, ending):
+    series = slices(VALUES, PatientSex="MALE", PatientBirthDate="00000000", StudyTime="10:10:10")
+    dataset = pydicom.dcmread(write(tmp_path / f"a{ending}", read_scan(save_all(series, tmp_path / "ct")), a=ORGAN))
+    assert (dataset.PatientSex, dataset.PatientBirthDate, dataset.StudyTime) == ("", "", "")
+    assert (dataset.PatientID, dataset.StudyDate) == ("SECRET-ID", "20200102")
+
+
+def test_the_masks_of_a_segment_at_several_times_are_not_merged(tmp_path):
+    series = slices(VALUES)
+    dataset = segmentation(series, {"a": ORGAN, "b": LESION})
+    for groups in dataset.PerFrameFunctionalGroupsSequence:
+        groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber = 1
+    with pytest.raises(DataError, match="segment 1 has differing frames in one plane"):
+        drawn(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct")))

@@ -1,7 +1,7 @@
 """What a SEG and an RTSTRUCT share: they are filed with the patient, study and images that they were drawn on."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -42,11 +42,25 @@ def source_headers(stack: Stack) -> dict[Path, "Dataset"]:
                 header.decode()
                 for keyword in _MAY_BE_EMPTY:
                     header.setdefault(keyword, None)
+                _empty_malformed(header)
         needed = ["StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"]
         needed += ["FrameOfReferenceUID"] if stack.phases[0][0].is_placed else []
         if missing := [keyword for keyword in needed if not header.get(keyword)]:
             raise DataError(f"{path}: it has no {missing[0]} to refer to. Export it with that, or write NIfTI.")
     return headers
+
+
+def _empty_malformed(header: "Dataset") -> None:
+    """Anonymisers leave such values as a birth date of 00000000. A PACS files by the IDs, and needs none of these."""
+    from pydicom.valuerep import DA, TM
+
+    parsers: dict[str, Callable[[Any], object]]
+    parsers = {"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM, "PatientSex": ("M", "F", "O").index}
+    for keyword, parse in parsers.items():
+        try:
+            parse(header[keyword].value)
+        except (TypeError, ValueError):
+            header[keyword].value = None
 
 
 def new_series() -> dict[str, Any]:

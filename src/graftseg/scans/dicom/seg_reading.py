@@ -61,8 +61,16 @@ class _Reader:
                 return align_binary(self._plane(frames[0], number)[None], flat, scan, self.path)
             places, grid = _grid(frames, scan)
             values = np.zeros(grid.shape[::-1], np.bool_)
+            filled = set()
             for frame, place in zip(frames, places, strict=True):
-                values[place] |= self._plane(frame, number)
+                plane = self._plane(frame, number)
+                if place in filled and not np.array_equal(values[place], plane):
+                    raise DataError(
+                        f"{self.path}: segment {number} has differing frames in one plane, as for a time series. "
+                        "Export a SEG and a series for each time."
+                    )
+                values[place] = plane
+                filled.add(place)
         return align_binary(grid.orientation.inward(values.T[..., None])[0], grid, scan, self.path)
 
     def _plane(self, frame: Frame, number: int) -> BinaryMask:

@@ -64,7 +64,8 @@ class _Planes(np.ndarray[Any, Any]):
     """highdicom sums the planes to find overlaps, which NumPy would do in 8 bytes for each voxel."""
 
     def sum(self, *args: Any, **options: Any) -> Any:
-        return np.asarray(self).sum(*args, **{"dtype": np.min_scalar_type(self.shape[-1])} | options)
+        options.setdefault("dtype", np.min_scalar_type(self.shape[-1]))
+        return np.asarray(self).sum(*args, **options)
 
 
 def _state_grid(sources: Sequence["Dataset"], like: Scan, stack: Stack) -> None:

@@ -78,19 +78,18 @@ def _phases(planes: Sequence[Sequence[Frame]], series: Series) -> list[list[Fram
     """Several frames in a plane are a time series only if every plane has as many, and their tags differ."""
     usual = min(Counter(map(len, planes)).most_common(), key=lambda each: (-each[1], each[0]))[0]
     is_cine = len(series.instances) == len(planes) == 1
+    planes = [sorted(plane, key=lambda frame: frame.phase) for plane in planes]
     for plane in planes:
         if len(plane) < usual:
             raise DataError(
                 f"{series}: a slice is missing at {_where(plane[0])}, which has {len(plane)} where the others "
                 f"have {usual}. Export the whole series again."
             )
-        ordered = sorted(plane, key=lambda frame: frame.phase)
-        twins = [pair for pair in itertools.pairwise(ordered) if pair[0].phase == pair[1].phase and not is_cine]
+        twins = [pair for pair in itertools.pairwise(plane) if pair[0].phase == pair[1].phase and not is_cine]
         if twins or len(plane) > usual:
-            one, other = twins[0] if twins else ordered[-2:]
+            one, other = twins[0] if twins else plane[-2:]
             raise _doubled(one, other, series)
-    ordered_planes = (sorted(plane, key=lambda frame: frame.phase) for plane in planes)
-    return [list(phase) for phase in zip(*ordered_planes, strict=True)]
+    return [list(phase) for phase in zip(*planes, strict=True)]
 
 
 def _step(slices: Sequence[Frame], series: Series) -> NDArray[np.float64]:
