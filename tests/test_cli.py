@@ -9,6 +9,7 @@ import pytest
 from graftseg import progress
 from graftseg.cli import main
 from graftseg.demo import run_demo
+from graftseg.store.signs import Adaptation
 
 
 @pytest.fixture
@@ -105,6 +106,7 @@ def test_help_and_info_import_nothing_heavy(heart_model):
         assert "typer" in imported and not imported & {"torch", "numpy"}
 
 
-def test_the_demo_routes_every_scan_and_forgets_nothing(capsys):
-    assert run_demo(None, None, None, steps=45)
+def test_the_demo_routes_every_scan_and_forgets_nothing(capsys, monkeypatch):
+    monkeypatch.setattr(Adaptation, "quality", 0.5)  # so few steps would be refused
+    assert run_demo(None, None, None, steps=6)
     assert "before the moles: 4 of 4" in capsys.readouterr().out

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from variants import derive
 
+from graftseg import Model
 from graftseg.cli import main
 from graftseg.recipes import load_recipe
+from graftseg.store.signs import Adaptation
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,8 +31,8 @@ def workplace(tmp_path, monkeypatch, hearts, new_hearts, moles):
     return tmp_path
 
 
-def _run(page, monkeypatch):
-    for line in "".join(_blocks(page, "sh")).splitlines():
+def _run(page, monkeypatch, skipped=0):
+    for line in "".join(_blocks(page, "sh")).splitlines()[skipped:]:
         monkeypatch.setattr(sys, "argv", shlex.split(line.replace("--minutes 5", "--steps 2")))
         with pytest.raises(SystemExit) as stopped:
             main()
@@ -48,6 +50,16 @@ def test_the_commands_that_grow_a_family_succeed(workplace, monkeypatch, hearts)
     shutil.copytree(hearts, workplace / "other_hearts")
     _run("families.md", monkeypatch)
     assert {path.name for path in workplace.glob("masks/*/*")} == {"myocardium.nii.gz", "right_ventricle.nii.gz"}
+
+
+def test_the_commands_that_adapt_succeed(workplace, monkeypatch, heart_model, cts, capsys):
+    """Two steps teach a new network nothing, so here no result is refused."""
+    monkeypatch.setattr(Adaptation, "quality", 0.5)
+    for name, source in {"clinic": heart_model.folder, "cts": cts, "other_hearts": workplace / "new_hearts"}.items():
+        shutil.copytree(source, workplace / name)
+    _run("adapting.md", monkeypatch, skipped=1)
+    assert Model("clinic").experts == ["heart", "ct", "other"]
+    assert capsys.readouterr().out.count("it is doubtful") == 2
 
 
 def test_the_python_examples_run(workplace, capsys):

@@ -60,6 +60,12 @@ def _axis(prints: Sequence[Fingerprint], glimpses: Sequence[Glimpse]) -> int | N
     return next(iter(target if is_thick else source))
 
 
+def source_windows(own: View, glimpses: Sequence[Glimpse]) -> tuple[Window | None, ...]:
+    """CT keeps its structures' window only if the target is CT too. Other modalities show soft tissue on black."""
+    is_ct = np.mean([any(each.hounsfield) for each in glimpses]) >= 0.5
+    return tuple(window if is_ct or window is None else SOFT_TISSUE for window in own.windows)
+
+
 def target_view(view: View, glimpses: Sequence[Glimpse], heads: Sequence[Structure], fixed: View | None) -> View:
     """The same geometry, with the target's channels, and with smoothing if its slices are dense and `heads` whole.
 

@@ -12,7 +12,7 @@ from graftseg.progress import Progress
 from graftseg.recipes import Recipe
 from graftseg.store.plan import Plan
 from graftseg.store.records import Expert, Structure
-from graftseg.training.adaptation.bridging import check_kind, shared_plan
+from graftseg.training.adaptation.bridging import check_kind, shared_plan, source_windows
 from graftseg.training.adaptation.target import Glimpse
 from graftseg.training.budget import Budget
 from graftseg.training.cache import Entry, SliceCache
@@ -72,7 +72,7 @@ class LabelledScans:
         plan = make_plan(
             prints, names, reader.dataset.channel_names, len(reader.cases), setting.budget, compute, recipe
         )
-        windows = plan.view.windows
+        windows = source_windows(plan.view, setting.glimpses)
         if self.start:
             shaped = {"view": self.start.plan.view, "decoder_layers": self.start.plan.decoder_layers}
             plan = plan.model_copy(update=shaped | {"crop_px": self.start.plan.crop_px})
