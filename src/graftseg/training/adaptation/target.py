@@ -26,7 +26,7 @@ _FIRST_LOOK_CASES = 12
 _LEAST_CASES = 5
 _FIRST_LOOK_SHARE, _READING_SHARE = 0.02, 0.12
 _FRAMES = 3  # of a time series
-_STEP_PX = 2.5  # between the slices that are kept, where no neighbours are shown
+_STEP_PX = 4.0  # between the slices that are kept, where no neighbours are shown
 
 
 @dataclass(frozen=True)

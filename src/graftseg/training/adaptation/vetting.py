@@ -27,6 +27,7 @@ _UNSURE = 0.15
 _STRAY = 0.3
 _LIT_SHARE = 0.15  # of its usual size: with so much of an organ lit, its dark part is something else
 _ALIKE_SPREADS, _LEAST_SPREAD = 3.0, 0.1
+_SPREAD_PER_CONTRAST = 0.1  # at least, since a bright organ fades towards its edges and with the coil's field
 _EVEN = 0.7  # of an organ, whose rim never has its look
 _REACH_PX = 7
 _SQUARE = (1, 3, 3)
@@ -138,7 +139,10 @@ class _Look:
         half = ordered.shape[1] // 2
         widths = ordered[:, half:] - ordered[:, : ordered.shape[1] - half]
         lows = ordered[np.arange(len(ordered)), widths.argmin(1)]
-        look = cls(lows + widths.min(1) / 2, (widths.min(1) / 1.35).clip(_LEAST_SPREAD))
+        around = values[:, *piece.box][:, ~piece.mask]
+        contrast = np.abs(lows - np.median(around, 1)) if around.size else 0
+        spreads = np.maximum(widths.min(1) / 1.35, _SPREAD_PER_CONTRAST * contrast)
+        look = cls(lows + widths.min(1) / 2, spreads.clip(_LEAST_SPREAD))
         share = look.matches(found).mean()
         excess = piece.mask.sum() * proposal.spacing.prod() / math.exp(prior.log_size.middle)
         return look if share >= _EVEN or excess**2 * share > 1 else None
@@ -153,7 +157,7 @@ def _outline(mask: Mask, claimed: Mask, alike: Mask, reach: NDArray[np.int_]) ->
     """An organ with its rim, whose values are mixed, and what is in doubt: its holes, and what it could go on into."""
     filled = ndimage.binary_fill_holes(mask, ndimage.generate_binary_structure(2, 1)[None])
     mask = filled & (mask | alike)
-    mask |= _dilated(mask) & claimed
+    mask |= _dilated(mask) & (claimed | alike)
     near = _opened(alike & ndimage.maximum_filter(mask, tuple(2 * reach + 1)))
     return mask, (_dilated(ndimage.binary_propagation(mask, mask=near | mask)) | filled) & ~mask
 
