@@ -57,6 +57,13 @@ def test_an_organ_of_two_tones_is_left_whole():
     assert (codes[LARGE] == 1).all()
 
 
+def test_an_organ_takes_nothing_from_a_neighbour_that_looks_the_same():
+    beside = np.s_[24:32, 30:40, 10:20]
+    priors = [prior(4800), prior(800, (-2, 15, -5))]
+    codes = vetted([(LARGE, 1, 0.95), (beside, 2, 0.95)], ((LARGE, 1), (beside, 1)), priors).coded.codes
+    assert (codes[LARGE] == 1).all() and (codes[beside] == 2).all()
+
+
 def test_air_is_no_organ_unless_the_organ_was_dark_in_the_source():
     air = np.s_[24:36, 30:58, 10:30]
     drawn, tissues = [(LARGE, 1, 0.9), (air, 1, 0.99)], ((LARGE, 1), (air, -2))

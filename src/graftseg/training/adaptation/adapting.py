@@ -1,51 +1,41 @@
 """`adapt`, from top to bottom: look at the target, place and plan, prepare, train, judge, store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
-from graftseg.inference.segmenting import segment
-from graftseg.networks.cycle import Cycle
-from graftseg.networks.segmenter import Segmenter
 from graftseg.networks.vit import VisionTransformer
 from graftseg.progress import Progress
-from graftseg.recipes import Adapting, Recipe
-from graftseg.store.records import Expert, Structure
+from graftseg.recipes import Recipe
+from graftseg.store.records import Expert
 from graftseg.store.writing import Writer
 from graftseg.training.adaptation.bridging import target_view
-from graftseg.training.adaptation.crops import Domain, StyledSampler, domains
+from graftseg.training.adaptation.crops import StyledSampler, domains
 from graftseg.training.adaptation.judging import Judge
+from graftseg.training.adaptation.methods import objective_for
 from graftseg.training.adaptation.origins import LabelledScans, Setting, StoredExpert
 from graftseg.training.adaptation.proposals import Proposer
-from graftseg.training.adaptation.target import Glimpse, Target
-from graftseg.training.adaptation.teacher import Teacher
+from graftseg.training.adaptation.relatives import compare_with_family, handing_over
+from graftseg.training.adaptation.target import Target
 from graftseg.training.adaptation.verdict import conclude
 from graftseg.training.adaptation.wiring import best_start
 from graftseg.training.budget import Budget
 from graftseg.training.cache import SliceCache
 from graftseg.training.calibration import Calibration
 from graftseg.training.checkpoint import Checkpoint, stamp
-from graftseg.training.coding import Coded
 from graftseg.training.fitting import Blueprint, fit
 from graftseg.training.foundation import foundations, recipe_for, without_paths
 from graftseg.training.kinship import Kinship
-from graftseg.training.objectives import Objective
-from graftseg.training.objectives.cycle import CyclePrototypes
-from graftseg.training.objectives.self_training import SelfTraining
 from graftseg.training.placement import check_name, place, stack_for
 from graftseg.training.planning import with_length
 from graftseg.training.reading import Reader
 from graftseg.training.staging import stage_tensors
 
 Origin = LabelledScans | StoredExpert
-
-_MOST_COMPARED = 8
 
 
 @dataclass(frozen=True)
@@ -105,7 +95,7 @@ def _adapted(
     budget = with_length(request.budget, 3 * len(origin.structures), len(target.cases), compute)
     glimpses = target.first_look(request.budget)
     verdicts = [each.verdict for each in glimpses]
-    replaces = _handing_over(start, replaces, glimpses)
+    replaces = handing_over(start, replaces, glimpses)
     placement = place(model, name, origin.structures, verdicts, None, replaces)
     backbone, encoder = foundations(recipe, start, library, writer)
     stored = without_paths(recipe)
@@ -116,7 +106,7 @@ def _adapted(
     progress.say("\n".join(placement.notes))
 
     with origin.opened(setting, checkpoint.plan) as known:
-        heads, names = _in_one_piece(known.heads), [head.name for head in known.heads]
+        heads, names = known.cleaned_heads, [head.name for head in known.heads]
         view = target_view(known.plan.view, glimpses, heads, start.plan.view if start and known.scans else None)
         plan = checkpoint.plan or known.plan.model_copy(update={"view": view})
         progress.say(f"Plan: {plan.describe()}; {compute}.")
@@ -135,7 +125,9 @@ def _adapted(
                 network = best_start(start, weights, prototypes, blueprint, plain, judge, budget)
             else:
                 network = blueprint.trainable(*(() if checkpoint.saved else (start, weights)))
-            objective = _objective(network, settings, source, unlabelled, prototypes, proposer, blueprint, budget, rng)
+            objective = objective_for(
+                network, settings, source, unlabelled, prototypes, proposer, blueprint, budget, rng
+            )
             reserve_s = judge.reserve_s(network, budget) * (2 if kinship.wants_more else 1)
             with progress.task(f"Adapting {name}") as update:
                 fitted = fit(blueprint, objective, rng, budget, lambda: reserve_s, checkpoint, update)
@@ -145,7 +137,7 @@ def _adapted(
             )
 
     adaptation = conclude(judgement, heads, settings, start, bool(source), len(entries))
-    _compare_with_family(target, network, proposer, kinship, budget)
+    compare_with_family(target, network, proposer, kinship, budget)
     parents = kinship.parents((), known.parents)
     for note in kinship.notes(parents):
         progress.say(note)
@@ -168,77 +160,3 @@ def _adapted(
         training=fitted.record(len(source.entries) if source else 0),
         adaptation=adaptation,
     )
-
-
-def _handing_over(start: Expert | None, replaces: Expert | None, glimpses: Sequence[Glimpse]) -> Expert | None:
-    """The expert whose family the new one joins, to take over from it.
-
-    That which it starts from is one only if its family takes some of the target's scans. Otherwise they are another
-    kind, on which the family's other experts must not draw.
-    """
-    if replaces:
-        for each in glimpses:
-            if np.isinf(next(match.distance for match in each.verdict if match.expert.name == replaces.name)):
-                raise GraftsegError(f"{each.case.images[0]}: '{replaces.name}' cannot read this scan, or hand it over.")
-        return replaces
-    takers = {match.expert.family for each in glimpses for match in each.verdict if match.accepts}
-    return start if start and start.family in takers else None
-
-
-def _in_one_piece(heads: Sequence[Structure]) -> list[Structure]:
-    """Strays are far likelier than after `learn`, so organs that are nearly always whole are cleaned too."""
-    return [
-        head.model_copy(update={"single_piece": True})
-        if head.prior and head.prior.is_organ and head.prior.is_single and not head.overlaps
-        else head
-        for head in heads
-    ]
-
-
-def _objective(
-    network: Segmenter,
-    settings: Adapting,
-    source: Domain | None,
-    target: Domain,
-    prototypes: Tensor | None,
-    proposer: Proposer,
-    blueprint: Blueprint,
-    budget: Budget,
-    rng: np.random.Generator,
-) -> Objective:
-    recipe, compute, sampler_of = (
-        blueprint.recipe,
-        blueprint.compute,
-        partial(StyledSampler, blueprint=blueprint, rng=rng),
-    )
-    if isinstance(network, Cycle):
-        assert settings.cycle and source
-        network.pair_up()
-        draws = sampler_of(source).batch, sampler_of(target).batch
-        return CyclePrototypes(
-            network, recipe.objective, compute, settings.cycle, settings.prototypes, recipe.schedule, *draws
-        )
-    priors = [head.prior if settings.anatomy else None for head in proposer.heads]
-    teacher = Teacher(target, proposer, priors, blueprint, budget)
-    return SelfTraining(
-        network,
-        recipe.objective,
-        compute,
-        settings,
-        sampler_of(source) if source else None,
-        teacher,
-        sampler_of,
-        prototypes,
-    )
-
-
-def _compare_with_family(
-    target: Target, network: Segmenter, proposer: Proposer, kinship: Kinship, budget: Budget
-) -> None:
-    """Nesting in a family's earlier structures shows only now that the new ones can be drawn on its scans."""
-    own = [head for head in proposer.heads if not head.is_guide]
-    for case, scan in target.scans([]) if kinship.wants_more else ():
-        drawn = segment(scan, network, proposer.view, proposer.heads, proposer.parents, proposer.compute).indices
-        kinship.add(case, scan, Coded.plain(drawn * (drawn <= len(own)), [True] * len(own)))
-        if not kinship.wants_more or budget.left_s < 0 or case == target.cases[:_MOST_COMPARED][-1]:
-            return

@@ -48,6 +48,19 @@ class Knowledge:
     parents: Mapping[str, str]
     scans: tuple[SliceCache, list[Entry]] | None
 
+    @property
+    def cleaned_heads(self) -> list[Structure]:
+        """Strays are far likelier than after `learn`, so organs that are nearly always whole are cleaned too.
+
+        Not those that hold or overlap others, which clean-up could take along.
+        """
+
+        def is_whole(head: Structure) -> bool:
+            is_alone = not head.overlaps and head.name not in self.parents.values()
+            return bool(is_alone and head.prior and head.prior.is_organ and head.prior.is_single)
+
+        return [head.model_copy(update={"single_piece": head.single_piece or is_whole(head)}) for head in self.heads]
+
 
 @dataclass(frozen=True)
 class LabelledScans:

@@ -74,7 +74,7 @@ def vet(
         else:
             hinted = (proposal.outer[box] == index + 1) & (chance[box] > _UNSURE)
             doubt = ndimage.binary_propagation(mask, mask=hinted | mask) & (chance[box] < _SURE)
-        codes[box][mask] = index + 1
+        codes[box][mask & (claimed | (chance[box] < 0.5))] = index + 1  # a neighbour may look the same
         unknown[box] |= doubt
     for index in outermost:  # of a structure that comes and goes, a faint piece may be a true one
         if not ((prior := priors[index]) and prior.is_expected):
