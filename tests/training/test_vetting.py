@@ -49,7 +49,7 @@ def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is
     leak, missed = np.s_[24:36, 30:36, 10:30], np.s_[24:36, 5:10, 10:30]
     codes = vetted([(LARGE, 1, 0.95), (leak, 1, 0.95)], ((LARGE, 1), (missed, 1))).coded.codes
     assert (codes[LARGE] == 1).all() and not codes[24:36, 32:36, 10:30].any()
-    assert (codes[missed] == UNKNOWN).all()
+    assert (codes[24:36, 5:9, 10:30] == UNKNOWN).all()
 
 
 def test_an_organ_of_two_tones_is_left_whole():

@@ -117,16 +117,16 @@ def _adapted(
             blueprint = Blueprint(recipe, plan, design, names, known.parents, request.seed, compute)
             proposer, rng = Proposer(plan.view, heads, known.parents, compute), np.random.default_rng([request.seed, 1])
             judge = Judge(cache, entries, proposer)
-            source, unlabelled = domains(known.scans, (cache, entries), settings.style)
+            source, goal = domains(known.scans, (cache, entries), settings.style)
             weights = start and library.tensors(start.weights)
             prototypes = library.tensors(start.prototypes)["prototypes"] if start and start.prototypes else None
             if start and weights and not (source or checkpoint.saved):
-                plain = StyledSampler(unlabelled.less_styled(0), blueprint, rng)
+                plain = StyledSampler(goal.less_styled(0), blueprint, rng)
                 network = best_start(start, weights, prototypes, blueprint, plain, judge, budget)
             else:
                 network = blueprint.trainable(*(() if checkpoint.saved else (start, weights)))
             objective = objective_for(
-                network, settings, source, unlabelled, prototypes, proposer, blueprint, budget, rng
+                network, settings, source, goal, prototypes, proposer, blueprint, budget, rng
             )
             reserve_s = judge.reserve_s(network, budget) * (2 if kinship.wants_more else 1)
             with progress.task(f"Adapting {name}") as update:

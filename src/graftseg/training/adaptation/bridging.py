@@ -18,7 +18,7 @@ from graftseg.training.viewing import STEP_PX, rounded
 
 _COARSER = 1.25  # what misleads across modalities is detail, and what carries over is the surroundings
 _THICK = 2.0
-_NEAR_PX, _DENSE_PX = 4.0, 2.5
+_NEAR_PX, _DENSE_PX = 5.0, 2.5
 
 
 def check_kind(takes_pictures: bool, glimpses: Sequence[Glimpse], source: str) -> None:

@@ -128,7 +128,7 @@ class Judge:
 
         def mask(index: int) -> Mask:
             if not self.proposer.depths[index]:
-                return np.equal(proposal.outer, index + 1) & (proposal.chance > 0.5)
+                return np.where(proposal.outer == index + 1, proposal.chance > 0.5, False)
             return np.isin(proposal.inner, np.flatnonzero(within(names[index], names, self.proposer.parents)) + 1)
 
         return choose(((index, mask(index)) for index in range(len(heads))), proposal, [head.prior for head in heads])
