@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
+from forms import FORMS
 
 from graftseg import DataError
 from graftseg.datasets import find_unlabelled
+from graftseg.scans import read_scan
 
 
 def found(folder, *files):
@@ -48,3 +51,11 @@ def test_numbered_files_are_channels_unless_they_could_be_scans(tmp_path):
 def test_a_folder_of_masks_alone_is_refused(tmp_path):
     with pytest.raises(DataError, match="no scan found"):
         found(tmp_path, "a_mask.png")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_scan_in_any_form_is_one_case(tmp_path, form):
+    values = np.arange(32 * 32 * 4, dtype=np.int16).reshape(32, 32, 4) % 200
+    FORMS[form](values, np.diag([2.0, 2, 5, 1]), tmp_path / "a")
+    (case,) = find_unlabelled(tmp_path, ())
+    assert read_scan(case.images).pixels.shape == (1, 4, 32, 32)
