@@ -49,7 +49,7 @@ def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is
     leak, missed = np.s_[24:36, 30:36, 10:30], np.s_[24:36, 5:10, 10:30]
     codes = vetted([(LARGE, 1, 0.95), (leak, 1, 0.95)], ((LARGE, 1), (missed, 1))).coded.codes
     assert (codes[LARGE] == 1).all() and not codes[24:36, 32:36, 10:30].any()
-    assert (codes[24:36, 5:9, 10:30] == UNKNOWN).all()
+    assert (codes[24:36, 6:9, 10:30] == UNKNOWN).all()
 
 
 def test_an_organ_of_two_tones_is_left_whole():
@@ -62,6 +62,13 @@ def test_an_organ_takes_nothing_from_a_neighbour_that_looks_the_same():
     priors = [prior(4800), prior(800, (-2, 15, -5))]
     codes = vetted([(LARGE, 1, 0.95), (beside, 2, 0.95)], ((LARGE, 1), (beside, 1)), priors).coded.codes
     assert (codes[LARGE] == 1).all() and (codes[beside] == 2).all()
+
+
+def test_only_an_organ_that_was_drawn_small_grows_into_like_tissue():
+    hinted = np.s_[24:36, 30:45, 10:30]
+    drawn, tissues = [(LARGE, 1, 0.95), (hinted, 1, 0.2)], ((LARGE, 1), (hinted, 1))
+    assert not vetted(drawn, tissues, [prior(4800)]).coded.codes[30, 36:45, 10:30].any()
+    assert vetted(drawn, tissues, [prior(6500)]).coded.codes[30, 36:45, 10:30].all()
 
 
 def test_air_is_no_organ_unless_the_organ_was_dark_in_the_source():

@@ -125,9 +125,7 @@ def _adapted(
                 network = best_start(start, weights, prototypes, blueprint, plain, judge, budget)
             else:
                 network = blueprint.trainable(*(() if checkpoint.saved else (start, weights)))
-            objective = objective_for(
-                network, settings, source, goal, prototypes, proposer, blueprint, budget, rng
-            )
+            objective = objective_for(network, settings, source, goal, prototypes, proposer, blueprint, budget, rng)
             reserve_s = judge.reserve_s(network, budget) * (2 if kinship.wants_more else 1)
             with progress.task(f"Adapting {name}") as update:
                 fitted = fit(blueprint, objective, rng, budget, lambda: reserve_s, checkpoint, update)

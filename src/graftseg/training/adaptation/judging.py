@@ -26,7 +26,7 @@ from graftseg.training.objectives.prototypes import Dictionary, members_of, prot
 
 _LEAST_CASES, _MOST_CASES, _MOST_SLICES = 3, 40, 500
 _BUDGET_SHARE = 0.035
-_STORING_S = 2.0
+_STORING_S = 3.0
 _OTHER_WORK = 1.4  # against the network's own time
 _MISSED = Signs(agreement=0, confidence=0, plausibility=0, likeness=None)
 

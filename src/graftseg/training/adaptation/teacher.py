@@ -18,6 +18,7 @@ from graftseg.training.fitting import Blueprint
 
 _FOLLOWING = 0.2
 _FIRST_SLICES, _FIRST_SHARE, _LEAST_CASES = 1600, 0.14, 5
+_RELABELLINGS = 4  # each can drift a little further from what the source taught
 _MARGIN_PX = 20
 _LEAST_MERIT = 0.25
 
@@ -34,7 +35,7 @@ class Teacher:
         self._waiting = deque(range(len(target.entries)))
         self._labelled: dict[int, tuple[Entry, dict[int, float]]] = {}
         self._runs: dict[int, range] = {}
-        self._owed_px = 0.0
+        self._owed_px, self._looks = 0.0, 0
 
     def follow(self, student: Segmenter) -> None:
         self._weights = {
@@ -54,11 +55,15 @@ class Teacher:
                 break
         self._owed_px = 0
 
-    def go_on(self, pixels: float) -> None:
-        """Label the scans that have waited longest, for this much work, or save it up for the next."""
+    def go_on(self, pixels: float, done: float) -> None:
+        """Label the scans that have waited longest, for this much work, or save it up for the next.
+
+        No scan is labelled more than a few times, spread over the teaching of which `done` is the share behind us.
+        """
         self._owed_px += pixels
-        network = self._blueprint.frozen(self._weights) if self._owed_px > 0 else None
-        for _ in range(len(self._waiting)):
+        due = int(len(self._waiting) * (1 + _RELABELLINGS * done)) - self._looks
+        network = self._blueprint.frozen(self._weights) if self._owed_px > 0 and due > 0 else None
+        for _ in range(min(due, len(self._waiting))):
             if network and self._owed_px > 0:
                 self._label(network)
         self._owed_px = min(self._owed_px, 0)
@@ -66,6 +71,7 @@ class Teacher:
     def _label(self, network: Segmenter) -> Entry:
         number, proposer = self._waiting[0], self._proposer
         self._waiting.rotate(-1)
+        self._looks += 1
         entry, cache = self._target.entries[number], self._target.cache
         slices, run = cache.slices(entry), self._runs.pop(number, range(entry.slicing.count))
         vetted = vet(proposer.propose(network, entry, slices, run), entry, slices, proposer.outermost, self._priors)

@@ -29,7 +29,8 @@ _LIT_SHARE = 0.15  # of its usual size: with so much of an organ lit, its dark p
 _ALIKE_SPREADS, _LEAST_SPREAD = 3.0, 0.1
 _SPREAD_PER_CONTRAST = 0.1  # at least, since a bright organ fades towards its edges and with the coil's field
 _EVEN = 0.7  # of an organ, whose rim never has its look
-_REACH_PX = 7
+_REACH_PX, _GROWING_REACH_PX = 4, 7
+_SMALL = 0.85  # of its usual size
 _SQUARE = (1, 3, 3)
 
 
@@ -57,19 +58,23 @@ def vet(
     looks = {i: look for i, piece in drawn.items() if (look := _Look.of(values, piece, proposal, priors[i]))}
 
     def alike(index: int) -> Mask:
-        mask = claims[index].above(_HINTED) & (looks[index].matches(values) | (proposal.inner > 0))
+        mask = claims[index].above(_HINTED if looks[index].may_grow else 1) & (
+            looks[index].matches(values) | (proposal.inner > 0)
+        )
         return _opened(mask) if _opened(drawn[index].mask).sum() > 0.7 * drawn[index].mask.sum() else mask
 
     chosen = choose(((i, alike(i) if i in looks else claims[i].above()) for i in drawn), proposal, priors)
     codes, unknown = np.zeros_like(proposal.outer), proposal.torn.copy()
-    reach = np.round(_REACH_PX * proposal.spacing[1:].mean() / proposal.spacing).astype(int)
     for index, piece in chosen.items():
+        may_grow = index in looks and looks[index].may_grow
+        reach_px = _GROWING_REACH_PX if may_grow else _REACH_PX
+        reach = np.round(reach_px * proposal.spacing[1:].mean() / proposal.spacing).astype(int)
         box = tuple(slice(max(s.start - r - 1, 0), s.stop + r + 1) for s, r in zip(piece.box, reach, strict=True))
         mask = np.zeros(codes.shape, bool)
         mask[piece.box] = piece.mask
         mask, claimed = mask[box], claims[index].above()[box]
         if index in looks:
-            mask, doubt = _outline(mask, claimed, looks[index].matches(values[:, *box]), reach)
+            mask, doubt = _outline(mask, claimed, looks[index].matches(values[:, *box]), reach, may_grow)
             doubt |= mask & claimed & (chance[box] < _SURE * 2 * claims[index].threshold)
         else:
             hinted = (proposal.outer[box] == index + 1) & (chance[box] > _UNSURE)
@@ -123,10 +128,14 @@ class _Claim:
 
 @dataclass(frozen=True)
 class _Look:
-    """An organ's brightness in one scan, by channel: the middle and spread of the densest half of its values."""
+    """An organ's brightness in one scan, by channel: the middle and spread of the densest half of its values.
+
+    Only an organ that was drawn small `may_grow`, or it would spread through all tissue of its brightness.
+    """
 
     middles: NDArray[np.float32]
     spreads: NDArray[np.float32]
+    may_grow: bool
 
     @classmethod
     def of(cls, values: NDArray[np.float32], piece: Piece, proposal: Proposal, prior: Prior | None) -> "_Look | None":
@@ -142,9 +151,9 @@ class _Look:
         around = values[:, *piece.box][:, ~piece.mask]
         contrast = np.abs(lows - np.median(around, 1)) if around.size else 0
         spreads = np.maximum(widths.min(1) / 1.35, _SPREAD_PER_CONTRAST * contrast)
-        look = cls(lows + widths.min(1) / 2, spreads.clip(_LEAST_SPREAD))
-        share = look.matches(found).mean()
         excess = piece.mask.sum() * proposal.spacing.prod() / math.exp(prior.log_size.middle)
+        look = cls(lows + widths.min(1) / 2, spreads.clip(_LEAST_SPREAD), excess < _SMALL)
+        share = look.matches(found).mean()
         return look if share >= _EVEN or excess**2 * share > 1 else None
 
     def matches(self, values: NDArray[np.float32]) -> Mask:
@@ -153,11 +162,11 @@ class _Look:
         return alike
 
 
-def _outline(mask: Mask, claimed: Mask, alike: Mask, reach: NDArray[np.int_]) -> tuple[Mask, Mask]:
+def _outline(mask: Mask, claimed: Mask, alike: Mask, reach: NDArray[np.int_], may_grow: bool) -> tuple[Mask, Mask]:
     """An organ with its rim, whose values are mixed, and what is in doubt: its holes, and what it could go on into."""
     filled = ndimage.binary_fill_holes(mask, ndimage.generate_binary_structure(2, 1)[None])
     mask = filled & (mask | alike)
-    mask |= _dilated(mask) & (claimed | alike)
+    mask |= _dilated(mask) & (claimed | alike if may_grow else claimed)
     near = _opened(alike & ndimage.maximum_filter(mask, tuple(2 * reach + 1)))
     return mask, (_dilated(ndimage.binary_propagation(mask, mask=near | mask)) | filled) & ~mask
 

@@ -75,7 +75,7 @@ class SelfTraining(Objective):
         if not self._target or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
             if self._target:
                 plan = self._target.plan
-                teacher.go_on(_LABELLED_PER_TRAINED_PX * _LABEL_EVERY * plan.batch * plan.crop_px**2)
+                teacher.go_on(_LABELLED_PER_TRAINED_PX * _LABEL_EVERY * plan.batch * plan.crop_px**2, late)
             else:
                 teacher.begin()
             trusted = teacher.trusted(float(np.interp(late, (0, 1), _TRUSTED)))
