@@ -40,7 +40,7 @@ def test_a_folder_is_found_beside_the_recipe_and_inherits_no_revision(tmp_path):
         ("[updates]\nrank = 0", "updates.rank"),
         ("[objective]\ndice = 0\ncross_entropy = 0", "nothing would be learned"),
         ('[backbone]\nname = "some/model"', "add its 40-digit revision"),
-        ('base = "best"', "Choose from: default, setr-moe"),
+        ('base = "best"', "Choose from: cycle-prototypes, default"),
         ("rank == 4", "line 1"),
     ],
 )
