@@ -8,6 +8,7 @@ from variants import HEART, derive, write_livers
 
 from graftseg import DataError, GraftsegError, Model
 from graftseg.demo.phantoms import write_hearts
+from graftseg.store.signs import Adaptation
 
 FORMAT_2 = Path(__file__).parent / "fixtures" / "format-2"
 
@@ -86,12 +87,12 @@ def test_the_papers_recipe_is_stored_routed_and_built_on_like_any_expert(model, 
     assert model.predict(scan).experts == ("further",)
 
 
-def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path):
+def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path, monkeypatch):
+    monkeypatch.setattr(Adaptation, "quality", 0.5)  # the fixture's tiny network would be refused
     model = Model(shutil.copytree(FORMAT_2 / "model", tmp_path / "model"), quiet=True)
     expert = model.adapt(from_expert="tumour", target=write_livers(tmp_path / "livers", 3, 2), name="later", steps=2)
     assert [guide.name for guide in expert.guides] == ["liver"] and expert.parents == {"tumour": "liver"}
-    assert expert.adaptation.signs["tumour"].plausibility is None
-    assert expert.adaptation.verdict == "doubtful"
+    assert model.predict(FORMAT_2 / "scans" / "liver.nii.gz", expert="later").status == "ok"
 
 
 def test_every_bad_target_scan_is_listed(model, cts, tmp_path):

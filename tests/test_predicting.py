@@ -159,7 +159,7 @@ def test_a_damaged_file_is_named(model, heart_scan, pattern):
 
 
 def test_a_newer_format_asks_for_an_upgrade(model):
-    (model.folder / "model.json").write_text('{"format": 3}')
+    (model.folder / "model.json").write_text('{"format": 99}')
     with pytest.raises(ModelError, match="Upgrade graftseg"):
         model.info()
 
