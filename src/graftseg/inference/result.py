@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from graftseg.datasets import name_key
 from graftseg.errors import DataError, GraftsegError
 from graftseg.inference.pictures.colours import colour_of
+from graftseg.inference.review import Review
 from graftseg.inference.sweep.drawing import OwnMasks
 from graftseg.scans import Scan, Segment, write_labels, write_segments
 from graftseg.scans.writing import CERTAIN, is_segments_name
@@ -24,6 +25,7 @@ class Result:
     `labels` names each value in the map, `parents` gives the nesting, and `experts` are those that ran.
     A structure that can lie in any of several has no parent, but those as its `hosts`.
     `distances` has each expert that could read the scan; up to 1 means that it accepts it.
+    `review` lists the reasons to look at the mask before using it.
     `voxels` is the map in the inside orientation, (Z, Y, X) or (T, Z, Y, X).
     """
 
@@ -37,6 +39,7 @@ class Result:
     message: str | None = None
     hosts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     own_masks: OwnMasks | None = field(default=None, repr=False)
+    review: tuple[Review, ...] = ()
 
     @property
     def mask(self) -> NDArray[np.unsignedinteger[Any]] | None:
