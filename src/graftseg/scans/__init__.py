@@ -15,6 +15,7 @@ from graftseg.scans.formats import (
     stem,
 )
 from graftseg.scans.geometry import Geometry
+from graftseg.scans.in_memory import scan_of_image
 from graftseg.scans.limits import MAX_PICTURE_PIXELS, MAX_VOXELS
 from graftseg.scans.raster import NativeGrid, Raster
 from graftseg.scans.reading import read_scan
@@ -43,6 +44,7 @@ __all__ = [
     "path_of",
     "read_raster",
     "read_scan",
+    "scan_of_image",
     "stem",
     "write_labels",
     "write_segments",

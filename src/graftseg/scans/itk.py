@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +17,17 @@ from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_siz
 from graftseg.scans.orientation import Orientation
 from graftseg.scans.payload import Payload
 from graftseg.scans.raster import NativeGrid, Raster
-from graftseg.scans.scan import Scan
+from graftseg.scans.scan import Scan, borrowed_numbers, picture_raster
 
 if TYPE_CHECKING:
-    from SimpleITK import ImageFileReader
+    from SimpleITK import Image, ImageFileReader
 
 MM_PER_UNIT = {"": 1.0, "?": 1.0, "mm": 1.0, "cm": 10.0, "m": 1000.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
 MM_PER_UNIT |= {"millimeter": 1.0, "centimeter": 10.0, "meter": 1000.0, "micrometer": 1e-3, "micron": 1e-3}
+
+_DICOM_CLASS, _DICOM_POSITION = "0008|0016", "0020|0032"
+_VOLUME_KEYS = {"ITK_InputFilterName", "qform_code", _DICOM_POSITION}
+"""ITK notes one of these on what it reads from NRRD or MetaImage, from NIfTI, or from a DICOM slice."""
 
 
 @dataclass(frozen=True)
@@ -45,21 +49,37 @@ class TextHeader:
 def read(header: TextHeader) -> Raster:
     """The volume, with its fourth axis or its voxels' components as channels."""
     with _reader(header.path, header.io) as reader:
-        size, components = _checked_size(reader, header.path)
+        reader.ReadImageInformation()
+        size, components = _checked_size(reader.GetSize(), reader.GetNumberOfComponents(), header.path)
         # Numbers written out as text take a character each, at the least.
         header.payload.check(math.prod(size) * components * (1 if header.is_text else _item_bytes(reader)))
-        affine = _affine(reader, header)
+        affine = _affine(reader, header.unit, header.path)
     with viewing(header.path, header.io, header.path) as voxels:
-        values = np.array(voxels).reshape(*size[::-1], components)
-    values = np.moveaxis(values, -1, 0).T.reshape((*(*size, 1)[:3], -1), order="F")
-    shape = size if values.shape[3] == 1 else (*size, 1)[:3]
-    native = NativeGrid(shape, affine, Orientation.nearest(affine), header=header, is_placed=header.is_placed)
-    return Raster(native.orientation.inward(values), native, may_be_time=values.shape[3] > 1)
+        return _volume(np.array(voxels), size, affine, header=header, is_placed=header.is_placed)
+
+
+def raster_of(image: "Image", source: str) -> Raster:
+    """The same for an image in memory. A 2D one is a picture, unless it was read from a format for volumes."""
+    import SimpleITK
+
+    size, components = _checked_size(image.GetSize(), image.GetNumberOfComponentsPerPixel(), source)
+    values, keys = borrowed_numbers(SimpleITK.GetArrayViewFromImage(image), source), set(image.GetMetaDataKeys())
+    affine = _affine(image, image.GetMetaData("ITK_VoxelUnits") if "ITK_VoxelUnits" in keys else "", source)
+    is_flat = len(size) == 2 or (size[2:] == (1,) and _DICOM_CLASS in keys)
+    if is_flat and components <= 4 and not keys & _VOLUME_KEYS:
+        picture = picture_raster(values.reshape(size[1], size[0], components))
+        native = replace(picture.native, second_affine=affine[:, [1, 0, 2, 3]], array_shape=size[::-1])
+        return replace(picture, native=native)
+    # An array from SimpleITK has a voxel's components last, and a fourth axis first.
+    axes = (2, 1, 0, 3) if components > 1 else (3, 2, 1, 0)
+    shape = size if math.prod(size[3:]) == 1 else size[:3]
+    return _volume(values, size, affine, array_axes=axes, array_shape=shape[::-1])
 
 
 def count_frames(header: TextHeader) -> int:
     with _reader(header.path, header.io) as reader:
-        size, components = _checked_size(reader, header.path)
+        reader.ReadImageInformation()
+        size, components = _checked_size(reader.GetSize(), reader.GetNumberOfComponents(), header.path)
     return math.prod(size[3:]) * components
 
 
@@ -106,9 +126,14 @@ def _reader(path: Path, io: str, source: Path | None = None) -> Iterator["ImageF
         ) from error
 
 
-def _checked_size(reader: "ImageFileReader", path: Path) -> tuple[tuple[int, ...], int]:
-    reader.ReadImageInformation()
-    size, components = tuple(reader.GetSize()), reader.GetNumberOfComponents()
+def _volume(array: NDArray[Any], size: tuple[int, ...], affine: Affine, **grid: Any) -> Raster:
+    """`array` is in SimpleITK's order, and `grid` has the other fields of the `NativeGrid`."""
+    values = np.moveaxis(array.reshape(*size[::-1], -1), -1, 0).T.reshape((*(*size, 1)[:3], -1), order="F")
+    native = NativeGrid(size if values.shape[3] == 1 else (*size, 1)[:3], affine, Orientation.nearest(affine), **grid)
+    return Raster(native.orientation.inward(values), native, may_be_time=values.shape[3] > 1)
+
+
+def _checked_size(size: tuple[int, ...], components: int, path: object) -> tuple[tuple[int, ...], int]:
     check_size(path, (*size, components) if components > 1 else size, MAX_VOXELS)
     if sum(length > 1 for length in (*size[3:], components)) > 1:
         raise DataError(f"{path}: it has both frames and channels. Save a file for each frame.")
@@ -126,15 +151,16 @@ def _item_bytes(reader: "ImageFileReader") -> int:
     return int(bits[1]) // 8
 
 
-def _affine(reader: "ImageFileReader", header: TextHeader) -> Affine:
-    mm = MM_PER_UNIT.get(header.unit.lower().replace("tre", "ter").removesuffix("s"))
+def _affine(image: Any, unit: str, source: object) -> Affine:
+    """Of an `Image` or an `ImageFileReader`, which share these methods but no base class."""
+    mm = MM_PER_UNIT.get(unit.lower().replace("tre", "ter").removesuffix("s"))
     if mm is None:
-        raise DataError(f"{header.path}: its unit of length, {header.unit!r}, is not known. Save it in mm.")
-    rank = reader.GetDimension()
+        raise DataError(f"{source}: its unit of length, {unit!r}, is not known. Save it in mm.")
+    rank = image.GetDimension()
     kept, affine = min(rank, 3), np.eye(4)
-    steps = np.reshape(reader.GetDirection(), (rank, rank)) * reader.GetSpacing()
+    steps = np.reshape(image.GetDirection(), (rank, rank)) * image.GetSpacing()
     affine[:kept, :kept] = steps[:kept, :kept] * mm
-    affine[:kept, 3] = np.multiply(reader.GetOrigin()[:kept], mm)
+    affine[:kept, 3] = np.multiply(image.GetOrigin()[:kept], mm)
     if not is_usable(affine):
-        raise DataError(f"{header.path}: its spacing and directions span no volume. Export it again.")
+        raise DataError(f"{source}: its spacing and directions span no volume. Export it again.")
     return LPS_TO_RAS @ affine

@@ -5,6 +5,7 @@ get back the very header that came in, and a scan should never take twice its si
 """
 
 import math
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from io import BufferedIOBase, BytesIO
@@ -20,10 +21,11 @@ from graftseg.scans.geometry import Affine, is_usable
 from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation
 from graftseg.scans.raster import NativeGrid, Raster
-from graftseg.scans.scan import Scan
+from graftseg.scans.scan import Scan, borrowed_numbers
 
 if TYPE_CHECKING:
     from nibabel.nifti1 import Nifti1Header
+    from nibabel.spatialimages import SpatialImage
 
 GZIP_MAGIC = b"\x1f\x8b"
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by xyzt_units: metres and microns; all else is millimetres
@@ -45,12 +47,28 @@ def read(path: Path) -> Raster:
     with _opened(path) as stream, np.errstate(all="ignore"):
         header = _read_header(stream, path)
         shape = _shape(header, path)
-        values = _scaled(_read_values(stream, header, shape, path), header)
-        values = values.reshape((*(*shape, 1, 1)[:3], -1), order="F")
-        if values.dtype.names:
-            values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
-        native = _native_grid(header, shape if values.shape[3] == 1 else shape[:3])
-    return Raster(native.orientation.inward(values), native, may_be_time=_frames(shape) > 1)
+        values = _read_values(stream, header, shape, path)
+        return _raster(_scaled(values, header["scl_slope"], header["scl_inter"]), header, shape)
+
+
+def raster_of(image: "SpatialImage", source: str) -> Raster:
+    """The same for any nibabel image, as if it were saved as NIfTI."""
+    from nibabel import Nifti1Image, Nifti1Pair, Nifti2Header, Nifti2Image
+    from nibabel.arrayproxy import ArrayProxy
+
+    stored, own = image.dataobj, image.header if isinstance(image, Nifti1Pair) else None
+    # A new image brings a copy of the header in line with the affine and the shape, as saving does.
+    kind = Nifti2Image if isinstance(own, Nifti2Header) else Nifti1Image
+    header = kind(stored, image.affine, own, dtype=np.float32).header  # type: ignore[no-untyped-call]
+    shape = _shape(header, source)
+    with _decoding(image.get_filename() or source), np.errstate(all="ignore"):
+        if type(stored) is ArrayProxy:
+            values, scaling = stored.get_unscaled(), (stored.slope, stored.inter)
+        else:
+            values, scaling = np.asarray(stored), (1, 0) if own is None else (own["scl_slope"], own["scl_inter"])
+        return _raster(
+            _scaled(values if values.dtype.names else borrowed_numbers(values, source), *scaling), header, shape
+        )
 
 
 def count_frames(path: Path) -> int:
@@ -92,6 +110,23 @@ def encode(labels: NDArray[Any], like: Scan, path: Path, slope: float = 1) -> by
     return content.getvalue()
 
 
+def _raster(values: NDArray[Any], header: "Nifti1Header", shape: tuple[int, ...]) -> Raster:
+    values = values.reshape((*(*shape, 1, 1)[:3], -1), order="F")
+    if values.dtype.names:
+        values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
+    native = _native_grid(header, shape if values.shape[3] == 1 else shape[:3])
+    return Raster(native.orientation.inward(values), native, may_be_time=_frames(shape) > 1)
+
+
+@contextmanager
+def _decoding(source: str) -> Iterator[None]:
+    """nibabel reads an image's file only once its values are asked for."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{source}: the file is missing, truncated or damaged. Copy it again.") from error
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[BufferedIOBase]:
     with path.open("rb") as file:
@@ -118,7 +153,7 @@ def _read_header(stream: BufferedIOBase, path: Path) -> "Nifti1Header":
     raise DataError(f"{path}: not a NIfTI file, or truncated within its header. Export or copy it again.")
 
 
-def _shape(header: "Nifti1Header", path: Path) -> tuple[int, ...]:
+def _shape(header: "Nifti1Header", path: object) -> tuple[int, ...]:
     rank, *lengths = header["dim"].tolist()
     if not 2 <= rank <= 7:
         raise DataError(f"{path}: the header gives {rank} axes, where a scan has 2 to 7. Export it again.")
@@ -157,9 +192,8 @@ def _read_values(stream: BufferedIOBase, header: "Nifti1Header", shape: tuple[in
     return values
 
 
-def _scaled(values: NDArray[Any], header: "Nifti1Header") -> NDArray[Any]:
-    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
-    intercept = intercept if math.isfinite(intercept) else 0.0
+def _scaled(values: NDArray[Any], slope: float, intercept: float) -> NDArray[Any]:
+    slope, intercept = float(slope), float(intercept) if math.isfinite(intercept) else 0.0
     if values.dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0):
         return values
     scaled: NDArray[np.float32] = np.multiply(values, slope, dtype=np.float32)

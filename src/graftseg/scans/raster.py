@@ -22,6 +22,9 @@ class NativeGrid:
     millimetres. `header` belongs to the format that read it. `is_placed` is false where the input gives no
     position; `second_affine` is a position that it gives besides the one in use. `has_rows` means that I and J are
     the columns and rows of a picture, as in DICOM.
+
+    Where the input's array is not indexed as its affine is, as in SimpleITK, `array_axes` is the order in which it
+    has I, J, K and the frames, and `array_shape` is the shape of one label map in it.
     """
 
     shape: tuple[int, ...]
@@ -32,6 +35,8 @@ class NativeGrid:
     is_placed: bool = True
     second_affine: Affine | None = None
     has_rows: bool = False
+    array_axes: tuple[int, ...] = (0, 1, 2, 3)
+    array_shape: tuple[int, ...] | None = None
 
     @classmethod
     def of_picture(cls, height: int, width: int, header: object = None) -> "NativeGrid":

@@ -54,13 +54,12 @@ class Scan:
         A volume is in nibabel's order. With `spacing_mm` its axes are taken to run to right, anterior and
         superior. A picture's fourth channel is dropped as alpha only where it is constant.
         """
-        values = _numbers(array, "The array").view()
-        values.flags.writeable = False  # so that the scan gets a copy
+        values = borrowed_numbers(array, "The array")
         if values.ndim < 2:
             raise DataError(f"The array has shape {values.shape}; a scan has at least two axes.")
         check_size("The array", values.shape, MAX_VOXELS)
         if spacing_mm is None and affine is None:
-            return cls.from_raster(_picture_raster(values), "The array")
+            return cls.from_raster(picture_raster(values), "The array")
         return cls.from_raster(_volume_raster(values, _volume_affine(spacing_mm, affine)), "The array")
 
     def frames(self) -> list["Scan"]:
@@ -70,18 +69,23 @@ class Scan:
         return [replace(self, pixels=frame[None], may_be_time=False) for frame in self.pixels]
 
     def to_native(self, labels: NDArray[Any]) -> NDArray[Any]:
-        """Turn (Z, Y, X) into the input's axis order and shape; (T, Z, Y, X) gets T as its last axis."""
-        if labels.ndim > 4 or labels.shape[-3:] != self.geometry.shape:
-            raise ValueError(f"labels of shape {labels.shape} are not on the grid {self.geometry.shape}")
-        values = self.native.orientation.outward(labels.reshape(-1, *self.geometry.shape))
-        return values.reshape(self.native.shape) if values.shape[3] == 1 else values
+        """Turn (Z, Y, X) or (T, Z, Y, X) into the axis order and shape of the input's array."""
+        values = self._outward(labels)
+        ordered = values.transpose(self.native.array_axes)
+        return ordered.reshape(self.native.array_shape or self.native.shape) if values.shape[3] == 1 else ordered
 
     def to_volume(self, labels: NDArray[Any]) -> tuple[NDArray[Any], Affine]:
         """The same as (I, J, K, T), with its affine. A picture's columns come first, as ITK has them."""
-        values = self.to_native(labels).reshape(*self.native.spatial_shape, -1)
+        values, native = self._outward(labels), self.native
         if self.is_picture:
-            return values.swapaxes(0, 1), self.native.affine[:, [1, 0, 2, 3]]
-        return values, self.native.affine
+            affine = native.affine if native.second_affine is None else native.second_affine
+            return values.swapaxes(0, 1), affine[:, [1, 0, 2, 3]]
+        return values, native.affine
+
+    def _outward(self, labels: NDArray[Any]) -> NDArray[Any]:
+        if labels.ndim > 4 or labels.shape[-3:] != self.geometry.shape:
+            raise ValueError(f"labels of shape {labels.shape} are not on the grid {self.geometry.shape}")
+        return self.native.orientation.outward(labels.reshape(-1, *self.geometry.shape))
 
 
 def _replace_non_finite(pixels: NDArray[np.float32], source: object) -> None:
@@ -95,17 +99,20 @@ def _replace_non_finite(pixels: NDArray[np.float32], source: object) -> None:
         channel[~known] = channel[known].min() if known.any() else 0
 
 
-def _numbers(array: ArrayLike, what: str) -> NDArray[Any]:
+def borrowed_numbers(array: ArrayLike, what: str) -> NDArray[Any]:
+    """A read-only view of the caller's array, so that a scan made from it gets a copy."""
     try:
-        values = np.asarray(array)
+        values = np.asarray(array).view()
     except (TypeError, ValueError) as error:
         raise DataError(f"{what} is not a regular array of numbers: {error}") from error
     if values.dtype.kind not in "biuf":
         raise DataError(f"{what} holds {values.dtype}, where real numbers are needed.")
+    values.flags.writeable = False
     return values
 
 
-def _picture_raster(values: NDArray[Any]) -> Raster:
+def picture_raster(values: NDArray[Any]) -> Raster:
+    """(H, W) or (H, W, C) values as a picture."""
     if values.ndim > 3 or (values.ndim == 3 and values.shape[2] > 4):
         raise DataError(
             f"The array has shape {values.shape} and no spacing. A picture is (H, W) or (H, W, C) with up to "
@@ -122,11 +129,11 @@ def _volume_affine(spacing_mm: Sequence[float] | None, affine: ArrayLike | None)
     if spacing_mm is not None and affine is not None:
         raise DataError("Give spacing_mm or affine, not both: an affine holds the spacing.")
     if affine is not None:
-        matrix = _numbers(affine, "affine").astype(np.float64)
+        matrix = borrowed_numbers(affine, "affine").astype(np.float64)
         if not is_usable(matrix):
             raise DataError("affine must be a finite 4 x 4 matrix with three independent axes.")
         return matrix
-    steps = _numbers(spacing_mm if spacing_mm is not None else (), "spacing_mm")
+    steps = borrowed_numbers(spacing_mm if spacing_mm is not None else (), "spacing_mm")
     if steps.shape != (3,) or not (np.isfinite(steps) & (steps > 0)).all():
         raise DataError(f"spacing_mm is {spacing_mm}. Give three positive numbers, or none for a picture.")
     return np.diag([*steps.tolist(), 1.0])
