@@ -111,6 +111,9 @@ class UnetrDecoder(nn.Module):
     """Swin UNETR's: from the last stage up, a transposed convolution, the stage's skip, and a residual block.
 
     The last skip is from the input itself, with every slice and half of its rows and columns.
+
+    On a CPU it runs in fp32. For some shapes, the bf16 kernel of a 3D convolution there gives weight gradients
+    that are huge or not finite.
     """
 
     def __init__(self, channels: int, token_widths: Sequence[int], widths: Sequence[int], structures: int) -> None:
@@ -126,16 +129,19 @@ class UnetrDecoder(nn.Module):
         self.head = _head(nn.Conv3d(widths[0], 4 * structures, (1, 3, 3), padding=(0, 1, 1)))
 
     def forward(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        images, *maps = (each.float() if each.is_cpu else each for each in (images, *maps))
         volumes = images.unflatten(1, (self.stem.conv.in_channels, -1)).contiguous(memory_format=torch.channels_last_3d)
-        skips = [self.stem(volumes), *(layer(tokens) for layer, tokens in zip(self.skips, maps, strict=False))]
-        x = F.gelu(self.bottom(maps[-1]))
-        for up, block, skip in zip(self.ups, self.blocks, skips[::-1], strict=True):
-            depth, height, width = skip.shape[2:]  # odd sides were rounded up on the way down
-            x = block(torch.cat([up(x)[..., :depth, :height, :width], skip], 1))
+        with torch.autocast("cpu", enabled=False):
+            skips = [self.stem(volumes), *(layer(tokens) for layer, tokens in zip(self.skips, maps, strict=False))]
+            x = F.gelu(self.bottom(maps[-1]))
+            for up, block, skip in zip(self.ups, self.blocks, skips[::-1], strict=True):
+                depth, height, width = skip.shape[2:]  # odd sides were rounded up on the way down
+                x = block(torch.cat([up(x)[..., :depth, :height, :width], skip], 1))
         return x
 
     def classify(self, features: Tensor) -> Tensor:
-        return F.pixel_shuffle(self.head(features).transpose(1, 2), 2).transpose(1, 2)
+        with torch.autocast("cpu", enabled=False):
+            return F.pixel_shuffle(self.head(features).transpose(1, 2), 2).transpose(1, 2)
 
 
 def _doubled(x: Tensor) -> Tensor:
