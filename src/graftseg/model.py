@@ -244,15 +244,18 @@ class Model:
             dataset = open_dataset(Path(data), labels, library.compute.threads)
             return evaluate_model(Predictor(library, expert), dataset, tolerance_mm, self._progress)
 
-    def report(self, out: Location, data: Location | Sequence[Location] = ()) -> int:
+    def report(
+        self, out: Location, data: Location | Sequence[Location] = (), *, labels: Mapping[int, str] | None = None
+    ) -> int:
         """Write one HTML file about the model and, if any is given, how it does on each set in `data`.
 
-        A set may be labelled or not. Without data the file holds no pixel of any scan. Returns the number of
-        cases that got no mask.
+        A set may be labelled or not. Without data the file holds no pixel of any scan. `labels` names
+        structures by their value in the masks. Returns the number of cases that got no mask.
         """
         from graftseg.report import write_report
 
-        return write_report(Path(out), Snapshot.open(self.folder), _paths(data), self._computing, self._progress)
+        model = Snapshot.open(self.folder)
+        return write_report(Path(out), model, _paths(data), labels or {}, self._computing, self._progress)
 
     @cached_property
     def _compute(self) -> Compute:

@@ -236,11 +236,12 @@ def report(
     model: ModelFolder,
     out: Annotated[Path, Option(metavar="FILE", help="The HTML file to write.")],
     data: Annotated[list[Path] | None, Argument(metavar="[DATA...]", help="Scans, labelled or not.")] = None,
+    label: Labels = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
     """Write a web page about the model. Given data, it shows masks and scores."""
-    failures = Model(model, device=device, threads=threads).report(out, data or ())
+    failures = Model(model, device=device, threads=threads).report(out, data or (), labels=_names(label))
     print(f"Wrote {out}." + (" It shows slices of these scans, so share it as you would them." if data else ""))
     printing.problems([f"{failures} of the cases got no mask. The page says why."] * bool(failures))
     raise typer.Exit(bool(failures))

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.dataset import Dataset, gather, no_labelled_voxel
 from graftseg.datasets.labels.runs import distinct
-from graftseg.datasets.splits import SPLITS_FILE, split
+from graftseg.datasets.splits import SPLITS_FILE, has_given_split, split
+from graftseg.datasets.structures import Structure
 from graftseg.datasets.threads import read_each
 from graftseg.errors import DataError
 from graftseg.scans import Geometry, Scan
@@ -22,7 +23,7 @@ class Survey:
     """What a data set holds. The figures cover the cases that could be read.
 
     `dataset` is None where no layout was found. Ranges are (least, greatest), each in Z, Y, X; pictures have
-    no spacing. `cases_per_structure` follows `dataset.structures`.
+    no spacing. `holders` has the cases that label each of `dataset.structures`.
     """
 
     dataset: Dataset | None
@@ -34,7 +35,11 @@ class Survey:
     is_picture: bool = False
     shape_range: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     spacing_range_mm: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    cases_per_structure: tuple[int, ...] = ()
+    holders: tuple[tuple[Case, ...], ...] = field(default=(), repr=False)
+
+    @property
+    def cases_per_structure(self) -> tuple[int, ...]:
+        return tuple(map(len, self.holders))
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class _Summary:
     geometry: Geometry
     is_picture: bool
     channels: int
-    present: tuple[bool, ...]
+    present: set[Structure]
     fills_corners: bool
     has_ignored: bool
 
@@ -74,6 +79,12 @@ def check(path: Path, names: Mapping[int, str] | None = None, visit: Visit | Non
         else:
             if unused := len(dataset.cases) - len(parts.train) - len(parts.validation):
                 notes.append(f"Fold 0 of {SPLITS_FILE} leaves out {unused} of the cases: not used.")
+            teaching = set(parts.train)
+            notes += [
+                f"No training case in {SPLITS_FILE} labels {structure}, so `learn` leaves it out."
+                for structure, cases in zip(dataset.structures, found.holders, strict=False)
+                if cases and teaching.isdisjoint(cases) and has_given_split(dataset)
+            ]
     return replace(found, problems=tuple(dict.fromkeys([*problems, *found.problems])), notes=tuple(notes))
 
 
@@ -87,8 +98,7 @@ def survey(
 
     def load(case: Case) -> tuple[_Summary, Scan, Labels]:
         scan, labels = dataset.load(case)
-        values = distinct(labels.values)
-        present = tuple(not structure.members.isdisjoint(values) for structure in dataset.structures)
+        present = dataset.holding(distinct(labels.values))
         fills_corners = bool(labels.values[:, [0, 0, -1, -1], [0, -1, 0, -1]].all())
         has_ignored = labels.ignored is not None
         summary = _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present, fills_corners, has_ignored)
@@ -130,8 +140,8 @@ def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[s
         if summary.kind != usual
     )
     alike = [summary for summary in summaries if summary.kind == usual]
-    counts = tuple(map(sum, zip(*(summary.present for summary in summaries), strict=True)))
-    if not any(counts) and len(summaries) == len(dataset.cases) and dataset.structures:
+    holders = tuple(tuple(each.case for each in summaries if s in each.present) for s in dataset.structures)
+    if not any(holders) and len(summaries) == len(dataset.cases) and dataset.structures:
         problems.append(no_labelled_voxel(dataset.root))
     shapes = list(zip(*(summary.geometry.shape for summary in alike), strict=True))
     spacings = list(zip(*(summary.geometry.spacing_mm for summary in alike), strict=True))
@@ -139,20 +149,21 @@ def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[s
     return Survey(
         dataset,
         tuple(dict.fromkeys(problems)),
-        (*dataset.notes, *_notes(dataset, summaries, counts)),
+        (*dataset.notes, *_notes(dataset, summaries)),
         case_count=len(summaries),
         patient_count=len({summary.case.patient for summary in summaries}),
         channels=max(summary.channels for summary in alike),
         is_picture=is_picture,
         shape_range=(tuple(map(min, shapes)), tuple(map(max, shapes))),
         spacing_range_mm=None if is_picture else (tuple(map(min, spacings)), tuple(map(max, spacings))),
-        cases_per_structure=counts,
+        holders=holders,
     )
 
 
-def _notes(dataset: Dataset, summaries: Sequence[_Summary], counts: tuple[int, ...]) -> list[str]:
-    notes = [f"No case holds {s}." for s, count in zip(dataset.structures, counts, strict=True) if not count]
-    if empty := [summary.case.name for summary in summaries if not any(summary.present)]:
+def _notes(dataset: Dataset, summaries: Sequence[_Summary]) -> list[str]:
+    held = set().union(*(summary.present for summary in summaries))
+    notes = [f"No case holds {s}. `learn` leaves it out." for s in dataset.structures if s not in held]
+    if empty := [summary.case.name for summary in summaries if not summary.present]:
         notes.append(f"Nothing is labelled in {len(empty)} of the cases, such as {empty[0]}.")
     if 2 * sum(summary.fills_corners for summary in summaries) > len(summaries):
         notes.append("Most masks are labelled in all four corners. If that is background, make it 0 (black).")

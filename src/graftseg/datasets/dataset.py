@@ -1,7 +1,7 @@
 """A labelled data set: opened without decoding an image, and loaded one case at a time."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.labels.layers import Layers
 from graftseg.datasets.labels.legend import Legend, discover_legend
 from graftseg.datasets.labels.masks import WHITE, read_mask
+from graftseg.datasets.labels.runs import distinct
 from graftseg.datasets.layouts import Layout, find_layout
 from graftseg.datasets.structures import Structure, name_key
 from graftseg.errors import DataError
@@ -18,7 +19,10 @@ from graftseg.scans.limits import MAX_STRUCTURES
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`channel_names` are those of dataset.json, if any. `notes` are harmless oddities of the layout."""
+    """`channel_names` are those of dataset.json, if any. `notes` are harmless oddities of the layout.
+
+    `structures` are those of the `coding`, or some of them.
+    """
 
     root: Path
     layout: str
@@ -39,7 +43,30 @@ class Dataset:
             scan = replace(frame, pixels=frame.pixels.copy())  # a view would keep the whole series alive
         elif scan.may_be_time:
             scan = replace(scan, may_be_time=False)  # one label map for all of them: they are channels
-        return scan, self.coding.read(case, scan)
+        labels = self.coding.read(case, scan)
+        drawn = dict(zip((structure.value for structure in self.coding.structures), labels.drawn, strict=True))
+        return scan, replace(labels, drawn=tuple(drawn[structure.value] for structure in self.structures))
+
+    def labelled_in(self, case: Case) -> set[Structure]:
+        """The structures that have a voxel in a case. Its image is read only if the mask alone cannot tell."""
+        if isinstance(self.coding, Legend):
+            table = self.coding.table
+            codes = read_mask(case.labels[0], case.frame, table.keys()).found
+            if table.keys() >= set(codes):
+                return self.holding({table[code] for code in codes})
+        return self.holding(distinct(self.load(case)[1].values))
+
+    def holding(self, values: Collection[int]) -> set[Structure]:
+        """The structures that any of these values of `Labels.values` belongs to."""
+        return {structure for structure in self.structures if not structure.members.isdisjoint(values)}
+
+    def named(self, names: Mapping[int, str]) -> "Dataset":
+        """With names for its structures, by label value. Raises DataError if they do not fit."""
+        problems: list[str] = []
+        structures = _named(self.coding, names, self.root, problems)
+        if problems:
+            raise DataError(problems)
+        return replace(self, structures=structures)
 
 
 def open_dataset(path: Path, names: Mapping[int, str] | None = None, threads: int = 2) -> Dataset:

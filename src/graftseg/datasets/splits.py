@@ -22,11 +22,15 @@ class Split:
     validation: tuple[Case, ...]
 
 
+def has_given_split(dataset: Dataset) -> bool:
+    """Whether the user chose the validation cases, which then never teach."""
+    return (dataset.root / SPLITS_FILE).exists()
+
+
 def split(dataset: Dataset, seed: int = 0) -> Split:
     """Fold 0 of the set's splits_final.json, or else about a tenth of the patients held out whole."""
-    path = dataset.root / SPLITS_FILE
-    if path.exists():
-        return _given_split(dataset, path)
+    if has_given_split(dataset):
+        return _given_split(dataset, dataset.root / SPLITS_FILE)
     patients = {case.patient for case in dataset.cases}
     count = min(max(round(VALIDATION_SHARE * len(patients)), 1), MAX_VALIDATION_PATIENTS)
     # Ranking by a hash gives the same split in every release, and hardly another when cases are added.

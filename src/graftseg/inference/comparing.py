@@ -2,17 +2,38 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets import Labels, Structure, name_key
+from graftseg.errors import DataError
 from graftseg.inference.nesting import ancestors
 from graftseg.inference.sweep.drawing import LabelMap
+
+if TYPE_CHECKING:
+    from graftseg.inference.result import Result
 
 Mask = NDArray[np.bool_]
 Pair = tuple[str, Mask, Mask]
 """A structure's name, prediction and reference."""
+
+
+@dataclass(frozen=True)
+class NamedMap:
+    """A predicted label map (Z, Y, X), with the name of each value and each structure's parent."""
+
+    voxels: LabelMap
+    labels: Mapping[int, str]
+    parents: Mapping[str, str]
+
+    @classmethod
+    def of(cls, result: "Result") -> "NamedMap":
+        """Raises DataError if the result has no map."""
+        if result.voxels is None:
+            raise DataError(f"unrecognized. {result.message}")
+        return cls(result.voxels, result.labels, result.parents)
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,18 @@ class Prediction:
     counted: Sequence[Collection[int]]
     overlaps: Mapping[int, Mask] = field(default_factory=dict)
     nested: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def of(
+        cls,
+        predicted: NamedMap,
+        structures: Sequence[Structure],
+        names: Sequence[str],
+        overlaps: Mapping[int, Mask] | None = None,
+    ) -> "Prediction":
+        """A map, to be held against the data's `structures`, which the model calls `names`."""
+        counted = counted_as(structures, names, predicted.labels, predicted.parents)
+        return cls(predicted.voxels, counted, overlaps or {}, nested_pairs(names, predicted.parents))
 
     @classmethod
     def empty(cls, labels: Labels) -> "Prediction":

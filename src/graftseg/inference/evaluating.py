@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from graftseg.datasets import Case, Dataset, Labels, name_key, read_each, read_prediction
 from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.comparing import Pair, Prediction, counted_as, named_pairs, nested_pairs
+from graftseg.inference.comparing import NamedMap, Pair, Prediction, named_pairs
 from graftseg.inference.files.manifest import Manifest
+from graftseg.inference.numbering import check_against_model, check_numbering
 from graftseg.metrics import Evaluation, Score, score
 from graftseg.progress import Progress
 from graftseg.scans import Scan, stem
@@ -51,6 +52,8 @@ class Rubric:
         experts = _serving(predictor, dataset)
         names = _names(dataset, experts)
         known = {name_key(structure.name) for expert in experts for structure in expert.structures}
+        if len(known | set(map(name_key, names))) > 1:
+            check_against_model(dataset, names, predictor)
         scored = [name if name_key(name) in known else None for name in names]
         if not any(scored):
             raise UnmatchedError(
@@ -66,11 +69,9 @@ class Rubric:
         return f"Not scored, since the model has not learned them: {', '.join(left_out)}." if left_out else None
 
     def prediction(self, result: "Result") -> Prediction:
-        if result.voxels is None:
-            raise DataError(f"unrecognized. {result.message}")
+        predicted = NamedMap.of(result)
         overlaps = {value: result.layer(name) for value, name in result.labels.items() if name in self.overlapping}
-        counted = counted_as(self.dataset.structures, self.names, result.labels, result.parents)
-        return Prediction(result.voxels, counted, overlaps, nested_pairs(self.names, result.parents))
+        return Prediction.of(predicted, self.dataset.structures, self.names, overlaps)
 
     def pairs(self, prediction: Prediction, labels: Labels) -> Iterator[Pair]:
         return named_pairs(prediction, labels, self.dataset.structures, self.scored)
@@ -90,19 +91,24 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
     """Masks are matched by label value or, where `predict` made them and the data has names, by name."""
     names = [str(structure) for structure in dataset.structures]
     is_named = all(structure.name for structure in dataset.structures)
-    manifest = Manifest.read(folder) if is_named else None
+    manifest = Manifest.read(folder)
     written = manifest.masks if manifest else {}
     label_maps = {Path(name): outcome for name, outcome in written.items() if not outcome.masks}
     outcomes = {stem(path): outcome for path, outcome in label_maps.items() if not is_segments_name(path)}
 
-    def stored(case: Case, scan: Scan) -> Prediction:
-        voxels = read_prediction(dataset, case, scan, folder)
-        if outcome := outcomes.get(case.name):
-            counted = counted_as(dataset.structures, names, outcome.labels, outcome.parents)
-            if any(counted):
-                return Prediction(voxels, counted, nested=nested_pairs(names, outcome.parents))
-        return Prediction(voxels, [structure.members for structure in dataset.structures])
+    def read(case: Case, scan: Scan) -> NamedMap:
+        voxels, outcome = read_prediction(dataset, case, scan, folder), outcomes.get(case.name)
+        return NamedMap(voxels, outcome.labels, outcome.parents) if outcome else NamedMap(voxels, {}, {})
 
+    def stored(case: Case, scan: Scan) -> Prediction:
+        predicted = read(case, scan)
+        if is_named and any((by_name := Prediction.of(predicted, dataset.structures, names)).counted):
+            return by_name
+        return Prediction(predicted.voxels, [structure.members for structure in dataset.structures])
+
+    legend = next((outcomes[case.name].labels for case in dataset.cases if case.name in outcomes), None)
+    if legend and not any(structure.colour for structure in dataset.structures):
+        check_numbering(dataset, [s.name or legend.get(s.value, str(s)) for s in dataset.structures], read, "the model")
     evaluation = _evaluate(dataset, names, stored, tolerance_mm, progress)
     if len(evaluation.failures) == len(dataset.cases):
         first = next(iter(evaluation.failures.values()))

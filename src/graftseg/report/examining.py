@@ -29,8 +29,19 @@ from graftseg.scans import Scan
 
 def examine(sets: Sequence[CaseSet], library: Library, progress: Progress) -> Findings:
     examiner = _Examiner(library, aligners(library), allowance(sum(len(each.cases) for each in sets)))
-    found = [examiner.of_set(each, progress) for each in sets]
+    matched = [_matched(each, library) for each in sets]  # first, since misnumbered labels stop the report
+    found = [examiner.of_set(each, *match, progress) for each, match in zip(sets, matched, strict=True)]
     return Findings(found, alignments(examiner.aligners))
+
+
+def _matched(data: CaseSet, library: Library) -> tuple[Rubric | None, list[str]]:
+    """How a set is scored, if it can be, and the notes on it."""
+    try:
+        rubric = Rubric.of(Predictor(library), data.dataset) if data.dataset else None
+    except UnmatchedError as error:
+        remedy = "Give them the model's names with --label, or in a dataset.json."
+        return None, [f"Not scored: {error.cause} {remedy}", *data.problems]
+    return rubric, [*filter(None, (_guessed_names(rubric), rubric.note) if rubric else ()), *data.problems]
 
 
 @dataclass(frozen=True)
@@ -39,14 +50,7 @@ class _Examiner:
     aligners: Sequence[Aligner]
     allowed_bytes: int
 
-    def of_set(self, data: CaseSet, progress: Progress) -> SetFindings:
-        rubric, notes = None, list(data.problems)
-        try:
-            rubric = Rubric.of(Predictor(self.library), data.dataset) if data.dataset else None
-        except UnmatchedError as error:
-            notes.insert(0, f"Not scored: {error.cause} Give them the model's names in a dataset.json.")
-        if rubric:
-            notes[:0] = filter(None, (_guessed_names(rubric), rubric.note))
+    def of_set(self, data: CaseSet, rubric: Rubric | None, notes: Sequence[str], progress: Progress) -> SetFindings:
         progress.say(f"{data.name}: {len(data.cases)} case(s), {'with' if rubric else 'without'} labels to score.")
         cases: list[CaseFindings] = []
         with progress.task(f"Examining {data.name}") as update:

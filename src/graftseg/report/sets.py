@@ -1,13 +1,14 @@
 """The data that a report is given: each path as a set of cases, with labels if it has them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graftseg.datasets import Case, Dataset, Labels, find_unlabelled
 from graftseg.datasets.dataset import gather
 from graftseg.datasets.filenames import IMAGE_WORDS, distinct_tails, is_word
 from graftseg.datasets.folders import PART_NAMES
+from graftseg.errors import DataError, GraftsegError
 from graftseg.scans import Scan, files_of, read_scan
 from graftseg.store.folder import Snapshot
 
@@ -29,8 +30,11 @@ class CaseSet:
         return self.dataset.load(case) if self.dataset else (read_scan(case.images), None)
 
 
-def open_sets(paths: Sequence[Path], model: Snapshot) -> list[CaseSet]:
-    """Raises DataError for a path that holds no scan. One that is given twice counts once."""
+def open_sets(paths: Sequence[Path], model: Snapshot, labels: Mapping[int, str]) -> list[CaseSet]:
+    """Raises DataError for a path that holds no scan. One that is given twice counts once.
+
+    `labels` names structures by their value in the masks.
+    """
     given = {path.resolve(): path for path in paths}
     structures = [structure.name for expert in model.experts for structure in expert.structures]
     sets = []
@@ -41,7 +45,25 @@ def open_sets(paths: Sequence[Path], model: Snapshot) -> list[CaseSet]:
             sets.append(CaseSet(name, dataset.cases, dataset, [*problems, *dataset.notes]))
         else:
             sets.append(CaseSet(name, find_unlabelled(path, structures), None, problems))
-    return sets
+    return _named(sets, labels) if labels else sets
+
+
+def _named(sets: Sequence[CaseSet], labels: Mapping[int, str]) -> list[CaseSet]:
+    """The names go to each set that has all those values. Sets with names of their own come in only if all have."""
+    labelled = {each.name: each.dataset for each in sets if each.dataset}
+    if not labelled:
+        raise GraftsegError("--label names the labels of a data set, and none of the data has labels. Leave it out.")
+    unnamed = {name: dataset for name, dataset in labelled.items() if not all(s.name for s in dataset.structures)}
+    named: dict[str, Dataset] = {}
+    problems: list[str] = []
+    for name, dataset in (unnamed or labelled).items():
+        try:
+            named[name] = dataset.named(labels)
+        except DataError as error:
+            problems.extend(error.problems)
+    if not named:
+        raise DataError(problems)
+    return [replace(each, dataset=named.get(each.name, each.dataset)) for each in sets]
 
 
 def _parts(place: Path) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +24,7 @@ def write_report(
     out: Path,
     model: Snapshot,
     data: Sequence[Path],
+    labels: Mapping[int, str],
     computing: "Callable[[Snapshot], AbstractContextManager[Library]]",
     progress: Progress,
 ) -> int:
@@ -31,7 +32,7 @@ def write_report(
     _check_place(out, model)
     findings = Findings()
     if data:
-        sets = open_sets(data, model)
+        sets = open_sets(data, model, labels)
         _refuse_overwriting(out, (file for each in sets for file in each.files))
         from graftseg.report.examining import examine
 

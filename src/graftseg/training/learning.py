@@ -61,6 +61,7 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
         raise GraftsegError(f"The recipe '{recipe.name}' is for `adapt`. Leave --recipe out, or choose another.")
     recipe = recipe.model_copy(update={"adaptation": None})
     reader = Reader.open(lesson.data, lesson.labels, library.compute.threads)
+    reader = reader.with_labelled_structures(lesson.budget, progress)
     job = lesson.budget, lesson.extends, lesson.replaces, lesson.seed, recipe, reader.identity
     checkpoint = Checkpoint(lesson.name, job, library, progress)
     with checkpoint.kept_if_interrupted():
@@ -90,6 +91,8 @@ def _learned(
 
     prints = first_look(reader, lesson.budget, judge)
     placement = place(model, name, dataset.structures, verdicts, extends, replaces)
+    if replaces:
+        reader.check_numbering(placement.names, replaces, library)
     newcomer = Newcomer.of(name, placement.family, replaces, recipe, library, writer)
     stacks_on = newcomer.stacks_on
     # Under a gate, an expert goes on from the one before, with which it has to share its view.

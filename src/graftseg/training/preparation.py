@@ -82,7 +82,7 @@ def prepare(
 
     def enough() -> bool:
         is_late = budget.elapsed_s > until_s
-        return (is_late or cache.is_full) and count() >= _LEAST_CASES and bool(prepared.measured)
+        return (is_late or cache.is_full) and count() >= max(_LEAST_CASES, reader.needed) and bool(prepared.measured)
 
     with progress.task("Reading") as update:
         reader.read(reader.cases, visit, enough)

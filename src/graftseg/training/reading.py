@@ -7,23 +7,35 @@ from pathlib import Path
 
 import numpy as np
 
-from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, split, survey
+from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, read_each, split, survey
+from graftseg.datasets.splits import SPLITS_FILE, has_given_split
 from graftseg.errors import DataError
+from graftseg.inference.library import Library
+from graftseg.inference.numbering import check_against_model
+from graftseg.inference.predicting import Predictor
+from graftseg.progress import Progress
 from graftseg.scans import Scan
+from graftseg.store.records import Expert
+from graftseg.training.budget import Budget
 from graftseg.training.checkpoint import stamp
 
 _HELD_OUT_EVERY = 9
+_SEARCH_SHARE = 0.15  # of the budget, for finding a case of each structure
 _READ_AHEAD = 2  # more would only hold more scans in memory, since they are prepared one at a time
 
 
 @dataclass(frozen=True)
 class Reader:
-    """`cases` are shuffled, and the held-out ones are spread among the first, in case not all get read."""
+    """`cases` are shuffled, and the held-out ones are spread among the first, in case not all get read.
+
+    It takes the first `needed` of them to show every structure.
+    """
 
     dataset: Dataset
     cases: tuple[Case, ...]
     held_out: frozenset[Case]
     threads: int
+    needed: int = 0
 
     @classmethod
     def open(cls, path: Path, names: Mapping[int, str], threads: int) -> "Reader":
@@ -36,6 +48,46 @@ class Reader:
         places |= {case: (index + 1) * _HELD_OUT_EVERY for index, case in enumerate(shuffled(parts.validation))}
         cases = tuple(sorted(places, key=places.__getitem__))
         return cls(dataset, cases, frozenset(parts.validation), min(threads, _READ_AHEAD))
+
+    def with_labelled_structures(self, budget: Budget, progress: Progress) -> "Reader":
+        """Without the structures that no training case labels, and with a case of each of the others first.
+
+        A patient who was held out automatically, and alone has a structure, is no longer held out.
+        """
+        dataset = self.dataset
+        spare = [] if has_given_split(dataset) else [case for case in self.cases if case in self.held_out]
+        candidates, until_s = [*self.training_cases, *spare], budget.elapsed_s + budget.share_s(_SEARCH_SHARE)
+        missing, first, searched = set(dataset.structures), [], 0
+        for case, found in zip(candidates, read_each(dataset.labelled_in, candidates, self.threads), strict=True):
+            searched += 1
+            if not isinstance(found, DataError) and found & missing:  # `read` reports a bad case
+                missing -= found
+                first.append(case)
+            if not missing or (first and budget.elapsed_s > until_s):
+                break
+        if not first:
+            problems = survey(dataset, threads=self.threads).problems
+            raise DataError(problems or f"{dataset.root}: no training case in {SPLITS_FILE} has a labelled voxel.")
+        if missing:
+            names = ", ".join(str(structure) for structure in dataset.structures if structure in missing)
+            progress.say(
+                f"Left out, since no training case labels it: {names}. It can be learned later from other data."
+                if searched == len(candidates)
+                else f"Left out, since none of the {searched} cases that there was time to search labels it: {names}. "
+                "More --minutes would search the rest."
+            )
+        patients = {case.patient for case in first if case in self.held_out}
+        return Reader(
+            replace(dataset, structures=tuple(each for each in dataset.structures if each not in missing)),
+            tuple(dict.fromkeys([*first, *self.cases])),
+            frozenset(case for case in self.held_out if case.patient not in patients),
+            self.threads,
+            len(first),
+        )
+
+    def check_numbering(self, names: Sequence[str], replaced: Expert, library: Library) -> None:
+        """Raise GraftsegError if unnamed labels, taken for `names`, are other structures of the replaced expert."""
+        check_against_model(replace(self.dataset, cases=self.cases), names, Predictor(library, replaced.name))
 
     @property
     def training_cases(self) -> list[Case]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from graftseg.datasets import Case, Dataset
 from graftseg.devices import Compute
-from graftseg.inference.comparing import Prediction, counted_as, mask_pairs
+from graftseg.inference.comparing import NamedMap, Prediction, mask_pairs
 from graftseg.inference.sweep.segmenting import segment
 from graftseg.metrics import dice
 from graftseg.networks.segmenter import Segmenter
@@ -56,15 +56,15 @@ class Validation:
         """
         dataset, names = self.dataset, [structure.name for structure in structures]
         scores: dict[str, list[float]] = defaultdict(list)
-        counted = counted_as(dataset.structures, names[: len(dataset.structures)], dict(enumerate(names, 1)), parents)
         done = 0
         for case, entry in self._entries.items():
             if self._cost_s(entry, seconds_per_px) > self.budget.left_s - _STORING_S * 0.75:
                 break
             scan, labels = dataset.load(case)
             drawing = segment(scan, network, self.view, structures, parents, compute)
-            overlaps = {names.index(name) + 1: mask for name, mask in drawing.layers.items()}
-            prediction = Prediction(drawing.indices, counted, overlaps)
+            overlaps = {names.index(name) + 1: drawing.mask(name, parents) for name in drawing.layers}
+            predicted_map = NamedMap(drawing.indices, dict(enumerate(names, 1)), parents)
+            prediction = Prediction.of(predicted_map, dataset.structures, names[: len(dataset.structures)], overlaps)
             for index, predicted, reference in mask_pairs(prediction, labels, dataset.structures):
                 if reference.any():
                     scores[names[index]].append(dice(predicted, reference))

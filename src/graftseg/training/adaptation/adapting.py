@@ -66,7 +66,8 @@ def adapt(request: Request, library: Library, writer: Writer, progress: Progress
         origin = StoredExpert(expert)
     else:
         assert request.source
-        origin = LabelledScans(Reader.open(request.source, request.labels, library.compute.threads), replaces)
+        reader = Reader.open(request.source, request.labels, library.compute.threads)
+        origin = LabelledScans(reader.with_labelled_structures(request.budget, progress), replaces)
     target = Target.open(request.target, [s.name for s in origin.structures if s.name], library)
     images = stamp(source for case in target.cases for source in case.images)
     job = request.budget, request.replaces, request.seed, recipe, origin.identity, images

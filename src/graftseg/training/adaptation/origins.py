@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graftseg import datasets
+from graftseg.datasets.splits import has_given_split
 from graftseg.inference.library import Library
 from graftseg.progress import Progress
 from graftseg.recipes import Recipe
@@ -87,6 +88,7 @@ class LabelledScans:
         )
         windows = source_windows(plan.view, setting.glimpses)
         if self.start:
+            reader.check_numbering(names, self.start, setting.library)
             shaped = {"view": self.start.plan.view, "decoder_layers": self.start.plan.decoder_layers}
             plan = plan.model_copy(update=shaped | {"crop_px": self.start.plan.crop_px})
         else:
@@ -98,8 +100,9 @@ class LabelledScans:
             parents = setting.kinship.parents(prepared.measured, {})
             heads = describe_heads(self.structures, setting.placement, (), prepared, parents)
             plan = with_anatomy(plan, prints, prepared.measured, names, parents, (), recipe)
-            # The source's Dice says little of the target's, so no case is held out to measure it.
-            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *prepared.held_out.values()]))
+            # The source's Dice says little of the target's, so only the user's split holds cases out.
+            spare = () if has_given_split(reader.dataset) else prepared.held_out.values()
+            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *spare]))
 
 
 @dataclass(frozen=True)
