@@ -3,20 +3,19 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
-
 from graftseg.errors import ModelError
 from graftseg.store.folder import MANIFEST, Snapshot, is_model
-from graftseg.store.records import FILE_PATTERN, Expert, File, Manifest
+from graftseg.store.lock import FolderLock
+from graftseg.store.records import Expert, File, Manifest
+from graftseg.store.unused import SHELVES, unused_files
 
-_LOCK, _PARTIAL = ".lock", ".partial"
-_SHELVES = ("experts", "backbones")
+_PARTIAL = ".partial"
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,9 @@ class _Draft(Snapshot):
 class Writer:
     """Holds new files in memory until `commit`. `model` is what the folder held when the lock was taken."""
 
-    def __init__(self, model: Snapshot) -> None:
-        self.model = model
+    def __init__(self, model: Snapshot, lock: FolderLock) -> None:
+        self.model, self._lock = model, lock
+        self._expected = model.manifest
         self._staged: dict[str, bytes] = {}
 
     def stage(self, shelf: Literal["experts", "backbones"], name: str, ending: str, content: bytes) -> File:
@@ -50,9 +50,8 @@ class Writer:
         self._store((*self.model.experts, *experts))
 
     def keep_only(self, experts: Sequence[Expert]) -> list[Path]:
-        """Make these the model's experts, and delete all other files. Returns those that could not be deleted."""
-        self._store(experts)
-        return _sweep(_current(self.model.folder))
+        """Make these the model's experts, and delete the others' files. Returns those that could not be deleted."""
+        return self._store(experts)
 
     def _record(self, expert: Expert) -> File:
         for stored, file in zip(self.model.experts, self.model.manifest.experts, strict=True):
@@ -60,40 +59,72 @@ class Writer:
                 return file
         return self.stage("experts", expert.name, ".json", expert.revised().model_dump_json(indent=1).encode())
 
-    def _store(self, experts: Sequence[Expert]) -> None:
+    def _store(self, experts: Sequence[Expert]) -> list[Path]:
         manifest, folder = Manifest(experts=tuple(map(self._record, experts))), self.model.folder
         try:
-            if not is_model(folder):
-                _write(folder, MANIFEST, Manifest().model_dump_json().encode())
-            for path, content in self._staged.items():
-                _write(folder, path, content)
-            _write(folder, MANIFEST, manifest.model_dump_json(indent=1).encode())
+            self._check_unchanged()
+            with self._undone_on_failure():
+                if not is_model(folder):
+                    _write(folder, MANIFEST, Manifest().model_dump_json().encode())
+                for path, content in self._staged.items():
+                    _write(folder, path, content)
+                self._check_unchanged()
+                _write(folder, MANIFEST, manifest.model_dump_json(indent=1).encode())
         except OSError as error:
             raise ModelError(
                 f"{folder}: the change could not be written ({error.strerror}). The model is as it was."
             ) from error
+        self._expected = manifest
+        if not self._lock.is_held:  # the path may lead to another model by now
+            return []
+        undeleted = _delete(unused_files(self.model, Snapshot(folder, manifest, tuple(experts))), folder)
+        if not experts and not any((folder / shelf).exists() for shelf in SHELVES):
+            undeleted += _delete([folder / MANIFEST], folder)
+        return undeleted
+
+    def _check_unchanged(self) -> None:
+        """Training takes long enough for someone to move the folder, replace it, or remove its lock."""
+        folder = self.model.folder
+        if folder.is_dir():
+            _refuse_foreign(folder)
+            self._lock.acquire()
+        if not self._is_unchanged():
+            raise ModelError(
+                f"{folder}: the model was moved, replaced or changed while this command ran, so nothing was stored. "
+                "Run the command again."
+            )
+
+    def _is_unchanged(self) -> bool:
+        return self._lock.is_held and _current(self.model.folder).manifest.experts == self._expected.experts
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Only files that were not there before are removed, and only while `model.json` cannot list them."""
+        folder = self.model.folder
+        new = [folder / name for name in (*reversed(self._staged), MANIFEST) if not os.path.lexists(folder / name)]
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError, ModelError):
+                if self._is_unchanged():
+                    _delete([folder / _PARTIAL, *new], folder)
+            raise
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
-    """Be the model's one writer. Whatever does not get committed is removed again."""
+    """Be the model's one writer. Without a commit, the folder stays as it was."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
-    lock = FileLock(folder / _LOCK, timeout=0)
+    lock = FolderLock(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _refuse_foreign(folder)
         lock.acquire()
-    except Timeout as error:
-        raise ModelError(f"{folder}: another command is changing this model. Wait for it to end.") from error
     except OSError as error:
         raise ModelError(f"{folder}: a model cannot be written here ({error.strerror}).") from error
     try:
-        yield Writer(_current(folder))
+        yield Writer(_current(folder), lock)
     finally:
-        with suppress(OSError, ModelError):
-            _sweep(_current(folder))
-        with suppress(OSError):
-            (folder / _LOCK).unlink()  # while it is held; filelock retries on an unlinked file
         lock.release()
         for path in created:
             with suppress(OSError):
@@ -130,21 +161,15 @@ def _write(folder: Path, path: str, content: bytes) -> None:
             os.close(descriptor)
 
 
-def _sweep(model: Snapshot) -> list[Path]:
-    """Remove the files of our naming that no expert uses, as a killed writer leaves. Returns those that stay."""
-    used = {file.path for expert in model.experts for file in expert.files}
-    used |= {file.path for file in model.manifest.experts}
-    (model.folder / _PARTIAL).unlink(missing_ok=True)
-    stuck = []
-    for shelf in _SHELVES:
-        for path in model.folder.glob(f"{shelf}/*"):
-            if re.match(FILE_PATTERN, name := f"{shelf}/{path.name}") and name not in used:
-                try:
-                    path.unlink()
-                except OSError:
-                    stuck.append(path)
+def _delete(files: Iterable[Path], folder: Path) -> list[Path]:
+    """These files, and any shelf that is then empty. Returns the files that stay."""
+    undeleted = []
+    for path in files:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError:
+            undeleted.append(path)
+    for shelf in SHELVES:
         with suppress(OSError):
-            (model.folder / shelf).rmdir()
-    if not model.experts:
-        (model.folder / MANIFEST).unlink(missing_ok=True)
-    return stuck
+            (folder / shelf).rmdir()
+    return undeleted
