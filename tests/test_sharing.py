@@ -54,6 +54,7 @@ def away(tmp_path):
 @pytest.fixture
 def exported(tmp_path):
     def export(home, name, **options):
+        (tmp_path / f"{name}.graft").unlink(missing_ok=True)
         (stored(home) if isinstance(home, int) else home).export(name, tmp_path / f"{name}.graft", **options)
         return tmp_path / f"{name}.graft"
 

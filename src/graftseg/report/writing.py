@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,11 +14,13 @@ from graftseg.progress import Progress
 from graftseg.report.findings import Findings
 from graftseg.report.page import render
 from graftseg.report.sets import open_sets
-from graftseg.scans.writing import write_whole
+from graftseg.scans.writing import is_replaceable, write_whole
 from graftseg.store.folder import Snapshot
 
 if TYPE_CHECKING:
     from graftseg.inference.library import Library
+
+_HEAD_BYTES = 2**14
 
 
 def write_report(
@@ -30,15 +33,15 @@ def write_report(
 ) -> int:
     """Returns the number of cases that got no mask. The page shows them, with the reason."""
     _check_place(out, model)
+    sets = open_sets(data, model, labels) if data else []
+    _refuse_overwriting(out, (file for each in sets for file in each.files), model)
     findings = Findings()
     if data:
-        sets = open_sets(data, model, labels)
-        _refuse_overwriting(out, (file for each in sets for file in each.files))
         from graftseg.report.examining import examine
 
         with computing(model) as library:
             findings = examine(sets, library, progress)
-    write_whole(render(model, findings).encode(errors="replace"), out)
+    write_whole(_page(model, findings), out)
     return sum(len(each.failed) for each in findings.sets)
 
 
@@ -56,8 +59,28 @@ def _check_place(out: Path, model: Snapshot) -> None:
         raise GraftsegError(f"{out}: cannot be written ({error.strerror}). Choose another --out.") from error
 
 
-def _refuse_overwriting(out: Path, inputs: Iterable[Path]) -> None:
+def _refuse_overwriting(out: Path, inputs: Iterable[Path], model: Snapshot) -> None:
+    """Only an earlier report on this model may be replaced. It is known by its title, which names the model."""
     for file in inputs:
         with contextlib.suppress(OSError):
             if out.samefile(file):
                 raise GraftsegError(f"{out}: the report would overwrite this input. Choose another --out.")
+
+    def has_same_title() -> bool:
+        with out.open("rb") as file:
+            return _title(file.read(_HEAD_BYTES)) == _title(_page(model, Findings()))
+
+    if not is_replaceable(out, has_same_title):
+        raise GraftsegError(
+            f"{out}: this file would be overwritten, and it is no report on this model. "
+            "Choose another --out, or remove the file."
+        )
+
+
+def _page(model: Snapshot, findings: Findings) -> bytes:
+    return render(model, findings).encode(errors="replace")
+
+
+def _title(page: bytes) -> bytes | None:
+    found = re.search(rb"<title>.*?</title>", page, re.DOTALL)
+    return found[0] if found else None

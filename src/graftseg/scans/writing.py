@@ -95,6 +95,14 @@ def write_segments(segments: Sequence[Segment], like: Scan, path: Path) -> None:
     write_whole(SEGMENT_ENCODERS[ending(path)](segments, like, path), path)
 
 
+def is_replaceable(path: Path, is_earlier_output: Callable[[], bool]) -> bool:
+    """Whether writing to `path` loses nothing: there is no file, an empty one, or an earlier output for this input."""
+    try:
+        return not os.path.lexists(path) or (path.is_file() and (not path.stat().st_size or is_earlier_output()))
+    except OSError:
+        return False
+
+
 def write_whole(content: bytes, path: Path) -> None:
     """Whatever is killed or fills up, `path` has its old content or all of the new."""
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")

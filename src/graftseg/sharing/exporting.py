@@ -1,14 +1,14 @@
 """`export`: one expert to a file, for another model or for ONNX Runtime."""
 
 import json
-import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from graftseg.errors import GraftsegError
-from graftseg.scans.writing import write_whole
+from graftseg.scans.writing import is_replaceable, write_whole
 from graftseg.sharing.card import card
-from graftseg.sharing.graft import pack
+from graftseg.sharing.graft import exported_weights, pack
 from graftseg.sharing.lineage import with_dependencies
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Expert
@@ -22,22 +22,35 @@ def export(model: Snapshot, name: str, out: Path, form: str = "graft", licence: 
         raise GraftsegError(f"{out}: add --format onnx or, for a file to import, end the name in .graft.")
     if out.is_dir() or out.resolve().is_relative_to(model.folder.resolve()):
         raise GraftsegError(f"{out}: a folder, or inside the model. Name a file elsewhere with --out.")
-    if os.path.lexists(out) and out.suffix.lower() != f".{form}":
-        raise GraftsegError(f"{out}: this file would be overwritten. Name a new one, or one that ends in .{form}.")
     experts = _licensed(with_dependencies(model.expert(name), model.experts), licence)
     described = card(experts[-1], experts[:-1])
     if form == "graft":
+        _refuse_overwriting(out, experts[-1], exported_weights)
         files = {out: pack(experts, model)}
     else:
-        from graftseg.sharing.onnx_graph import graph
-        from graftseg.sharing.onnx_steps import steps
+        from graftseg.sharing.onnx_graph import check_exportable, graph, graph_weights
+        from graftseg.sharing.onnx_steps import described_weights, steps
 
-        files = {out: graph(model.expert(name), model)}
-        beside = steps(experts[-1]) | {"card": described}
-        files[out.with_name(f"{out.name}.json")] = json.dumps(beside, indent=1).encode()
+        beside = out.with_name(f"{out.name}.json")
+        check_exportable(experts[-1])
+        _refuse_overwriting(out, experts[-1], graph_weights)
+        _refuse_overwriting(beside, experts[-1], described_weights)
+        files = {
+            out: graph(model.expert(name), model),
+            beside: json.dumps(steps(experts[-1]) | {"card": described}, indent=1).encode(),
+        }
     for path, content in files.items():
         write_whole(content, path)
     return described | {"files": {str(path): len(content) for path, content in files.items()}}
+
+
+def _refuse_overwriting(path: Path, expert: Expert, weights_in: Callable[[Path], object]) -> None:
+    """An expert is known by its weights, since two hospitals may each have a 'heart'."""
+    if not is_replaceable(path, lambda: weights_in(path) == expert.weights.sha256):
+        raise GraftsegError(
+            f"{path}: this file would be overwritten, and it is no export of this expert '{expert.name}'. "
+            "Give --out another name, or remove the file."
+        )
 
 
 def _licensed(experts: list[Expert], licence: str | None) -> list[Expert]:

@@ -118,6 +118,14 @@ def unpack(path: Path) -> Graft:
     return Graft(path, index, contents)
 
 
+def exported_weights(path: Path) -> str | None:
+    """The checksum of the weights of the expert in a file. None if it is no whole export."""
+    try:
+        return unpack(path).index.experts[-1].weights.sha256
+    except GraftsegError:
+        return None
+
+
 def _parse(content: bytes, path: Path) -> Index:
     try:
         fields = json.loads(content)

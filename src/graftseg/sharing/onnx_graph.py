@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from graftseg.errors import GraftsegError
 from graftseg.networks.segmenter import STRIDE, Segmenter
+from graftseg.sharing.onnx_steps import WEIGHTS_KEY
 from graftseg.sharing.vetting import trial
 from graftseg.store.folder import Snapshot
 from graftseg.store.plan import View
@@ -61,7 +63,7 @@ class _Traceable(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def graph(expert: Expert, model: Snapshot) -> bytes:
+def check_exportable(expert: Expert) -> None:
     if expert.recipe.gate or expert.recipe.draws_slabs:
         cause = "a gate, which keeps its updates from being merged" if expert.recipe.gate else "a Swin backbone"
         raise GraftsegError(
@@ -70,6 +72,11 @@ def graph(expert: Expert, model: Snapshot) -> bytes:
         )
     if not find_spec("onnx"):
         raise GraftsegError("--format onnx needs the package onnx. Install it with: pip install onnx")
+
+
+def graph(expert: Expert, model: Snapshot) -> bytes:
+    import onnx
+
     view, written = expert.plan.view, io.BytesIO()
     example = torch.zeros(3, view.channels * len(view.context_mm), 2 * STRIDE, 3 * STRIDE), torch.tensor([0.0, 0, 1, 1])
     with trial(model) as library:
@@ -85,4 +92,18 @@ def graph(expert: Expert, model: Snapshot) -> bytes:
                 opset_version=_OPSET,
                 dynamo=False,  # tracing is over ten times as fast, and writes no source paths into the graph
             )
-    return written.getvalue()
+    exported = onnx.load_model_from_string(written.getvalue())
+    onnx.helper.set_model_props(exported, {WEIGHTS_KEY: expert.weights.sha256})
+    return bytes(exported.SerializeToString())
+
+
+def graph_weights(path: Path) -> str | None:
+    """The checksum of the weights that a graph was exported from. None for any other file."""
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+    try:
+        entries = onnx.load_model_from_string(path.read_bytes()).metadata_props
+    except DecodeError:
+        return None
+    return next((entry.value for entry in entries if entry.key == WEIGHTS_KEY), None)

@@ -1,5 +1,7 @@
 """What has to be done before and after an expert's ONNX graph: its numbers, and the steps in words."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from graftseg.inference.nesting import ancestors, within
@@ -8,6 +10,8 @@ from graftseg.networks.segmenter import IN_A_ROW
 from graftseg.store.records import Expert
 
 FORMAT = 1
+WEIGHTS_KEY = "weights_sha256"
+"""In the steps and in the graph's metadata, this says which expert they belong to."""
 
 _PICTURE = {
     "read": "Take the picture as float32 (channels, 1, rows, columns), upright as a viewer shows it, in R, G, B order. "
@@ -104,6 +108,7 @@ def steps(expert: Expert) -> dict[str, Any]:
     numbers = {"windows", "slice_axis", "pixel_mm", "side_px", "context_mm", "step_mm", "smoothing_mm", "threshold"}
     return {
         "format": FORMAT,
+        WEIGHTS_KEY: expert.weights.sha256,
         "inputs": {
             "images": f"float32 (batch, {planes}, height, width); sides are multiples of 16",
             "box": "float32 (4): the images' top, left, bottom and right, as shares of the whole slice",
@@ -114,6 +119,14 @@ def steps(expert: Expert) -> dict[str, Any]:
         "locating": locating and locating.model_dump(mode="json") | {"frame": list(locating.frame or names)},
         "heads": _heads(expert),
     }
+
+
+def described_weights(path: Path) -> object:
+    """The checksum of the weights that a file of steps is for. None for any other file."""
+    try:
+        return json.loads(path.read_bytes())[WEIGHTS_KEY]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def _heads(expert: Expert) -> list[dict[str, Any]]:
