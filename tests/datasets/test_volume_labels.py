@@ -13,10 +13,13 @@ from scans.builders import (
     noise,
     patch_header,
     ramp,
+    random_affine,
+    save_itk,
     save_nifti,
 )
 from scipy import ndimage
 
+from graftseg import Model, check, evaluate_masks
 from graftseg.datasets import open_dataset
 from graftseg.errors import DataError
 
@@ -91,6 +94,68 @@ def test_a_mask_drawn_on_the_images_qform_goes_voxel_for_voxel(tmp_path, mask):
     nib.save(image, tmp_path / "images/a.nii")
     save_nifti(mask, blocks(1, 2), shifted(2, 0, 0))
     assert np.array_equal(load(tmp_path)[1].values, inside(blocks(1, 2)))
+
+
+AROUND_ORIGIN = nib.affines.from_matvec(np.diag([-1.5, -2, 3]), (6.2, 7.3, -0.5))
+
+
+@pytest.mark.parametrize("affine", [AROUND_ORIGIN, AFFINE, random_affine(2), np.diag([-1.5, 2, 3, 1])])
+@pytest.mark.parametrize("directions", ["RAS", "LPS", "kept"])
+def test_a_mask_that_kept_only_its_shape_and_spacing_goes_voxel_for_voxel(tmp_path, mask, affine, directions):
+    spacing = np.diag(nib.affines.voxel_sizes(affine))
+    steps = {"RAS": spacing, "LPS": spacing * [-1, -1, 1], "kept": affine[:3, :3]}[directions]
+    save_nifti(tmp_path / "images/a.nii", blocks(1, 2, 3), affine)
+    save_itk(mask, blocks(1, 2, 3), nib.affines.from_matvec(steps))
+    dataset = open_dataset(tmp_path)
+    scan, labels = dataset.load(dataset.cases[0])
+    assert np.array_equal(labels.values, scan.pixels[0])
+
+
+@pytest.mark.parametrize(
+    ("values", "affine", "cause"),
+    [
+        pytest.param(blocks(1, 2), shifted(1, 0, 0), "puts them elsewhere", id="shifted"),
+        pytest.param(blocks(1, 2), AFFINE @ np.diag([1, 1, 0.5, 1]), "puts them elsewhere", id="slice spacing lost"),
+        pytest.param(blocks(1, 2).T, AFFINE, "puts them elsewhere", id="axes reversed"),
+        pytest.param(np.ones((2, 2, 2), np.uint8), shifted(5, 0, 0), "4 of its 8 labelled", id="a crop sticks out"),
+        pytest.param(np.ones((8, 2, 2), np.uint8), shifted(4.125, 0, 0) * [0.25, 1, 1, 1], "8 of its 32", id="finer"),
+    ],
+)
+def test_labels_are_never_moved_or_clipped(tmp_path, mask, values, affine, cause):
+    save_nifti(mask, values, affine)
+    with pytest.raises(DataError, match=rf"{cause}.*The mask is .* the image is 6 x 5 x 4 .*\(-6.25, 24, 9.5\)"):
+        load(tmp_path)
+
+
+def test_a_cropped_mask_that_lost_its_origin_is_refused_even_inside_the_image(tmp_path, mask):
+    save_nifti(tmp_path / "images/a.nii", ramp(), AROUND_ORIGIN)
+    save_nifti(mask, np.ones((2, 2, 1), np.uint8), np.diag([1.5, 2, 3, 1]))
+    with pytest.raises(DataError, match="without its position"):
+        load(tmp_path)
+
+
+def test_a_mask_may_reach_past_its_image_where_no_label_is_lost(tmp_path, mask):
+    save_nifti(mask, np.pad(blocks(1, 2), 2), shifted(-2, -2, -2))
+    assert np.array_equal(load(tmp_path)[1].values, inside(blocks(1, 2)))
+    save_nifti(mask, np.ones((2, 2, 1), np.uint8), shifted(1.5, 1.5, 1.5) @ np.diag([4.5, 4, 4, 1]))
+    assert load(tmp_path)[1].values.all()
+    save_nifti(mask, blocks(1, 2), shifted(0.3, -0.3, 0))
+    assert np.array_equal(load(tmp_path)[1].values, inside(blocks(1, 2)))
+
+
+def test_every_command_refuses_a_misplaced_mask(tmp_path):
+    data, masks = tmp_path / "data", tmp_path / "masks"
+    for name in "abc":
+        save_nifti(data / f"images/{name}.nii", ramp())
+        save_nifti(data / f"labels/{name}.nii", blocks(1), shifted(name == "a", 0, 0))
+        save_nifti(masks / f"{name}.nii", blocks(1), shifted(name == "b", 0, 0))
+    assert "labels/a.nii: the mask has as many voxels" in "".join(check(data).problems)
+    with pytest.raises(DataError, match="puts them elsewhere"):
+        Model(tmp_path / "model", quiet=True).learn(data, name="block", steps=1)
+    failures = evaluate_masks(masks, data, quiet=True).failures
+    assert (
+        "labels/a.nii: the mask has as many" in failures["a"] and "masks/b.nii: the mask has as many" in failures["b"]
+    )
 
 
 def test_an_undeclared_value_is_named_with_its_file(tmp_path, mask):

@@ -1,23 +1,30 @@
-"""Putting a mask on the grid of its scan, in world space."""
+"""Putting a mask on the grid of its scan, without moving or clipping any label."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
-from graftseg.scans.geometry import Geometry
+from graftseg.scans.geometry import LPS_TO_RAS, SAME_GRID_VOXELS, Affine, Geometry
 from graftseg.scans.raster import NativeGrid
 from graftseg.scans.scan import Scan
+
+_HALF_VOXEL = 0.5
+_SAME_STEP = 1e-3
+"""The share by which two spacings or directions may differ and be the same, since headers round them."""
+_AT_ORIGIN_MM = 1e-4
 
 
 def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: object) -> NDArray[Any]:
     """The (Z, Y, X) `values` of the mask at `path`, moved from `grid` to the scan's by nearest neighbour.
 
-    Voxels that the mask does not cover are 0.
+    Voxels that the mask does not cover are 0. Where the headers leave its place in doubt, or a label would fall
+    outside the scan, it is refused.
     """
     geometry = grid.geometry
-    if geometry.matches(scan.geometry):
+    if geometry.matches(scan.geometry, _HALF_VOXEL):
         return np.ascontiguousarray(values)
     if grid.is_picture and scan.native.has_rows and scan.native.spatial_shape == (*grid.shape[::-1], 1):
         # A single slice, whose mask was saved with the rows and columns of its file.
@@ -30,16 +37,26 @@ def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: object) -> N
     if _shares_indices(grid, scan.native):
         return np.ascontiguousarray(scan.native.orientation.inward(grid.orientation.outward(values[None]))[0])
     both = f"The mask is {geometry}; the image is {scan.geometry}."
-    if _lost_position(grid, scan.native) or _lost_position(scan.native, grid):
+    if _lost_position(grid, scan.native) or _lost_position(scan.native, grid) or _lost_origin(grid, scan):
         raise DataError(
-            f"{path}: the mask or its image was saved without its position (no affine, or the identity). "
-            f"{both} Save both with the scan's own header."
+            f"{path}: the mask or its image was saved without its position (no affine, the identity, or an origin "
+            f"of 0). {both} Save both with the scan's own header."
         )
     moved = _resample(values, grid, scan)
     if not moved.any() and (values.any() or not _resample(np.ones(values.shape, np.uint8), grid, scan).any()):
         raise DataError(
             f"{path}: the mask does not overlap its image in world space. {both} "
             "Check that they belong together, and that the mask kept the image's header."
+        )
+    if values.any() and _has_same_size(grid, scan.native):
+        raise DataError(
+            f"{path}: the mask has as many voxels as its image, but its header puts them elsewhere. {both} "
+            "If they match voxel for voxel, give the mask the image's header. If not, resample it onto the image."
+        )
+    if outside := _count_outside(values, geometry, scan.geometry):
+        raise DataError(
+            f"{path}: {outside:,} of its {np.count_nonzero(values):,} labelled voxels lie outside its image. {both} "
+            "Check that the mask kept the image's header. If the image was cropped, crop the mask too."
         )
     return moved
 
@@ -59,30 +76,84 @@ def _size_error(grid: NativeGrid, scan: Scan, path: object) -> DataError:
 
 
 def _shares_indices(mask: NativeGrid, image: NativeGrid) -> bool:
-    """Whether the mask was drawn voxel for voxel, by a tool that kept no position or the second one."""
+    """Whether the mask was made voxel for voxel, by a tool that kept no position, a second one, or only the spacing."""
     if mask.spatial_shape != image.spatial_shape:
         return False
     if not mask.is_placed or not image.is_placed:
         return True
-    return image.second_affine is not None and mask.geometry.matches(
-        mask.orientation.geometry(image.spatial_shape, image.second_affine)
-    )
+    if any(one.matches(other) for one, other in itertools.product(_positions(mask), _positions(image))):
+        return True
+    # Tools stack DICOM slices in different orders, so indices alone say nothing about a series.
+    return not (mask.has_rows or image.has_rows) and _kept_only_spacing(mask.affine, image.affine)
+
+
+def _positions(grid: NativeGrid) -> list[Geometry]:
+    """Each place that it gives, with the indices in the file's own order."""
+    i, j, k = grid.spatial_shape
+    return [Geometry((i, j, k), affine) for affine in (grid.affine, grid.second_affine) if affine is not None]
+
+
+def _kept_only_spacing(mask: Affine, image: Affine) -> bool:
+    """Whether it has the image's spacing, an origin of 0, and either the image's directions or a library's default."""
+    spacing = np.linalg.norm(image[:3, :3], axis=0)
+    directions = (image[:3, :3] / spacing, np.eye(3), LPS_TO_RAS[:3, :3])
+    is_kept = any(np.allclose(mask[:3, :3] / spacing, each, atol=_SAME_STEP) for each in directions)
+    return is_kept and _is_at_origin(mask) and not _is_identity(mask)
 
 
 def _lost_position(grid: NativeGrid, other: NativeGrid) -> bool:
     """An array saved with `np.eye(4)` may overlap its scan by chance, and its axes may be in any order."""
-    same_size = sorted(grid.spatial_shape) == sorted(other.spatial_shape)
-    return not grid.is_placed or (same_size and np.array_equal(np.abs(grid.affine), np.eye(4)))
+    return not grid.is_placed or (_has_same_size(grid, other) and _is_identity(grid.affine))
+
+
+def _lost_origin(grid: NativeGrid, scan: Scan) -> bool:
+    """Whether only the mask starts at 0, though it is neither a crop of the scan nor the scan's field resampled."""
+    if not _is_at_origin(grid.affine) or _is_at_origin(scan.native.affine):
+        return False
+    mask, image = grid.geometry, scan.geometry
+    is_concentric = np.linalg.norm(mask.centre_mm - image.centre_mm) < max(*mask.spacing_mm, *image.spacing_mm)
+    return not is_concentric and _crop_corner(mask, image) is None
+
+
+def _is_identity(affine: Affine) -> bool:
+    return np.array_equal(np.abs(affine), np.eye(4))
+
+
+def _is_at_origin(affine: Affine) -> bool:
+    return bool(np.abs(affine[:3, 3]).max() < _AT_ORIGIN_MM)
+
+
+def _has_same_size(grid: NativeGrid, other: NativeGrid) -> bool:
+    return sorted(grid.spatial_shape) == sorted(other.spatial_shape)
+
+
+def _count_outside(values: NDArray[Any], mask: Geometry, image: Geometry) -> int:
+    """The labelled voxels of which no part lies in the image."""
+    index_map, half = mask.index_map(image)[:3], np.divide(image.shape, 2)
+    # Voxels that only touch the image's edge lie outside, however the headers were rounded.
+    reach = half + np.abs(index_map[:, :3]).sum(axis=1) * (_HALF_VOXEL - SAME_GRID_VOXELS)
+    count = 0
+    for z in np.flatnonzero(values.any(axis=(1, 2))):
+        centres = np.argwhere(values[z]) @ index_map[:, 1:3].T + index_map[:, 0] * z + index_map[:, 3]
+        count += int(np.count_nonzero((np.abs(centres + _HALF_VOXEL - half) > reach).any(axis=1)))
+    return count
+
+
+def _crop_corner(mask: Geometry, image: Geometry) -> NDArray[np.int_] | None:
+    """The image's index of the mask's first voxel, if the mask's grid is the image's, only cropped or padded."""
+    index_map, shift = mask.index_map(image), np.eye(4)
+    shift[:3, 3] = index_map[:3, 3].round()
+    # The corners alone would not show that a single slice is thicker than the image's.
+    is_crop = np.allclose(index_map, shift, atol=SAME_GRID_VOXELS)
+    return shift[:3, 3].astype(int) if is_crop and mask.matches(Geometry(mask.shape, image.affine @ shift)) else None
 
 
 def _resample(values: NDArray[Any], grid: NativeGrid, scan: Scan) -> NDArray[Any]:
     from scipy import ndimage
 
+    if (corner := _crop_corner(grid.geometry, scan.geometry)) is not None:
+        return _pasted(values, corner, scan.geometry.shape)
     index_map = scan.geometry.index_map(grid.geometry)
-    shift = np.eye(4)
-    shift[:3, 3] = -index_map[:3, 3].round()
-    if grid.geometry.matches(Geometry(grid.geometry.shape, scan.geometry.affine @ shift)):
-        return _pasted(values, shift[:3, 3].astype(int), scan.geometry.shape)
     # "grid-constant" lets the outermost voxels reach their full extent; "constant" stops at their centres.
     moved: NDArray[Any] = ndimage.affine_transform(
         values, index_map, output_shape=scan.geometry.shape, order=0, mode="grid-constant"

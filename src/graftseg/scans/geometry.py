@@ -26,6 +26,14 @@ def is_usable(affine: Affine) -> bool:
     return bool(lengths.all() and abs(np.linalg.det(affine[:3, :3] / lengths)) > MIN_AXIS_INDEPENDENCE)
 
 
+def without_shear(affine: Affine) -> Affine:
+    """The grid with the same first slice and spacings, and axes at right angles: how ITK reads a tilted series."""
+    directions, triangle = np.linalg.qr(affine[:3, :3])
+    upright = affine.copy()
+    upright[:3, :3] = directions * np.sign(triangle.diagonal()) * np.linalg.norm(affine[:3, :3], axis=0)
+    return upright
+
+
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """A grid's `shape` (Z, Y, X), and the 4 x 4 `affine` from index (z, y, x) to world millimetres."""
@@ -44,22 +52,25 @@ class Geometry:
         """One voxel's volume. On a sheared grid that is less than the product of the spacings."""
         return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1000
 
+    @property
+    def centre_mm(self) -> NDArray[np.float64]:
+        return (self.affine @ [*((n - 1) / 2 for n in self.shape), 1])[:3]
+
     def index_map(self, other: "Geometry") -> Affine:
         """The 4 x 4 matrix from this grid's indices to those of `other`."""
         return np.linalg.inv(other.affine) @ self.affine
 
-    def matches(self, other: "Geometry") -> bool:
+    def matches(self, other: "Geometry", tolerance_voxels: float = SAME_GRID_VOXELS) -> bool:
         """Whether both have the same voxels in the same places."""
         if self.shape != other.shape:
             return False
         if np.array_equal(self.affine, other.affine):
             return True
         corners = np.array(list(itertools.product(*((0, n - 1) for n in self.shape), (1,)))).T
-        return bool(np.abs(self.index_map(other) @ corners - corners).max() < SAME_GRID_VOXELS)
+        return bool(np.abs(self.index_map(other) @ corners - corners).max() < tolerance_voxels)
 
     def __str__(self) -> str:
-        centre = self.affine @ [*((n - 1) / 2 for n in self.shape), 1]
         size = " x ".join(map(str, self.shape[::-1]))
         spacing = " x ".join(f"{step:.4g}" for step in self.spacing_mm[::-1])
-        place = ", ".join(f"{round(mm, 2) + 0.0:g}" for mm in centre[:3])
+        place = ", ".join(f"{round(mm, 2) + 0.0:g}" for mm in self.centre_mm)
         return f"{size} voxels of {spacing} mm centred at ({place})"

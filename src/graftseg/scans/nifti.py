@@ -17,7 +17,7 @@ from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
-from graftseg.scans.geometry import Affine, is_usable
+from graftseg.scans.geometry import Affine, is_usable, without_shear
 from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation
 from graftseg.scans.raster import NativeGrid, Raster
@@ -32,7 +32,6 @@ MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by xyzt_units: metres and microns; all el
 NO_EXTENSIONS = bytes(4)
 MAX_DATA_OFFSET = 2**28
 MAX_NIFTI1_AXIS = 2**15 - 1
-QFORM_TOLERANCE = 2e-3  # voxels for each step along an axis
 _PART_VOXELS = 2**22
 GRID_FIELDS = (
     *("pixdim", "xyzt_units", "toffset", "dim_info", "qform_code", "sform_code"),
@@ -92,10 +91,8 @@ def encode(labels: NDArray[Any], like: Scan, path: Path, slope: float = 1) -> by
             header[field] = original[field]
     else:
         header = Nifti1Header() if max(values.shape) <= MAX_NIFTI1_AXIS else Nifti2Header()
-        # A qform cannot hold the shear of a tilted gantry, and would put the mask elsewhere.
-        header.set_qform(affine, code="aligned")
-        if not np.allclose(header.get_qform(), affine, atol=QFORM_TOLERANCE * min(like.geometry.spacing_mm)):
-            header["qform_code"] = 0
+        # A qform cannot hold the shear of a tilted gantry. ITK cannot either, and opens the file only by its qform.
+        header.set_qform(without_shear(affine), code="aligned")
         header.set_sform(affine, code="aligned")
         header.set_xyzt_units("mm")
     header["dim"] = (values.ndim, *values.shape, *(1,) * (7 - values.ndim))

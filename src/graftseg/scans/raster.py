@@ -20,7 +20,8 @@ class NativeGrid:
 
     `shape` is that of one label map in the input's axis order, and `affine` maps those indices to world
     millimetres. `header` belongs to the format that read it. `is_placed` is false where the input gives no
-    position; `second_affine` is a position that it gives besides the one in use. `has_rows` means that I and J are
+    position; `second_affine` is a position that it gives, or that ITK gives it, besides the one in use.
+    `has_rows` means that I and J are
     the columns and rows of a picture, as in DICOM.
 
     Where the input's array is not indexed as its affine is, as in SimpleITK, `array_axes` is the order in which it

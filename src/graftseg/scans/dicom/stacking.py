@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from graftseg.errors import DataError
 from graftseg.scans.dicom.frames import Frame
 from graftseg.scans.dicom.series import Series
+from graftseg.scans.geometry import without_shear
 from graftseg.scans.limits import MAX_VOXELS, check_size
 from graftseg.scans.orientation import Orientation
 from graftseg.scans.raster import NativeGrid
@@ -47,7 +48,8 @@ def stack(series: Series) -> tuple[Stack, NativeGrid]:
     found = Stack(series, _phases(planes, series))
     affine = found.phases[0][0].affine(_step(found.phases[0], series))
     shape = (*first.shape[::-1], len(planes))
-    return found, NativeGrid(shape, affine, Orientation.nearest(affine), header=found, has_rows=True)
+    orientation, in_itk = Orientation.nearest(affine), without_shear(affine)
+    return found, NativeGrid(shape, affine, orientation, header=found, second_affine=in_itk, has_rows=True)
 
 
 def group_planes(frames: Sequence[Frame]) -> list[list[Frame]]:
