@@ -8,11 +8,15 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scipy import ndimage, special
 
 from graftseg import GraftsegError, Model
+from graftseg.inference.sweep.looks import usual_looks
 from graftseg.metrics import dice
+from graftseg.sharing.vetting import trial
+from graftseg.store.folder import Snapshot
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -183,12 +187,45 @@ def test_onnx_runtime_alone_gives_our_mask(number, expert, scan, tmp_path):
     _assert_same_mask(Model(fixture / "model", device="cpu"), expert, fixture / "scans" / scan, tmp_path)
 
 
-def test_the_graph_takes_any_batch_and_size(tmp_path):
-    Model(FIXTURES / "format-1/model").export("mole", tmp_path / "a.onnx", format="onnx")
-    session, box = onnxruntime.InferenceSession(tmp_path / "a.onnx"), np.float32([0, 0, 1, 1])
+def test_onnx_runtime_alone_gives_our_mask_of_slices_that_need_tiles(tmp_path):
+    fixture = FIXTURES / "format-4"
+    liver, pixel_mm = (
+        nib.load(fixture / "scans/liver.nii.gz"),
+        Snapshot.open(fixture / "model").experts[0].plan.view.pixel_mm,
+    )
+    copies = int(448 * pixel_mm / (liver.shape[0] * liver.header.get_zooms()[0])) + 1
+    nib.save(nib.Nifti1Image(np.tile(liver.get_fdata(), (copies, 1, 1)), liver.affine), tmp_path / "wide.nii")
+    _assert_same_mask(Model(fixture / "model", device="cpu"), "liver", tmp_path / "wide.nii", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def mirrored(tmp_path_factory):
+    """A mirroring expert's graph, its own network, and its view."""
+    model, path = Snapshot.open(FIXTURES / "format-1/model"), tmp_path_factory.mktemp("onnx") / "a.onnx"
+    Model(model.folder).export("mole", path, format="onnx")
+    with trial(model) as library:
+        network = library.network(expert := model.expert("mole"))
+    return onnxruntime.InferenceSession(path), network, expert.plan.view
+
+
+def test_the_graph_takes_any_batch_and_size(mirrored):
+    session, box = mirrored[0], np.float32([0, 0, 1, 1])
     images = np.random.default_rng(0).normal(size=(3, 3, 16, 80)).astype(np.float32)
     together, alone = (session.run(None, {"images": each, "box": box})[0] for each in (images, images[2:]))
     assert together.shape == (3, 1, 16, 80) and np.allclose(together[2:], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [(28, 2), (29, 2), (2, 49), (31, 33)])
+def test_the_graph_cuts_a_large_slice_into_the_tiles_that_we_do(tokens, mirrored):
+    session, network, view = mirrored
+    height, width = (16 * count for count in tokens)
+    images = np.random.default_rng(0).normal(size=(1, 3, height, width)).astype(np.float32)
+    window, whole = (slice(16, 16 + height), slice(0, width)), (height + 48, width + 16)
+    with torch.no_grad():
+        logits = [look.logits(network, torch.from_numpy(images), window, whole) for look in usual_looks(view)]
+    box = np.divide((16, 0, 16 + height, width), (*whole, *whole), dtype=np.float32)
+    theirs = session.run(None, {"images": images, "box": box})[0]
+    assert np.allclose(special.logit(theirs), torch.stack(logits).mean(0), atol=1e-3)
 
 
 def test_what_cannot_be_exported_is_refused_with_the_reason(tmp_path, monkeypatch):

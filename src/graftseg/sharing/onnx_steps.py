@@ -39,7 +39,8 @@ _NORMALISE = (
 )
 _RUN = (
     "The planes for slice i are, channel by channel, the slices i + round(mm / gap) for each mm in `context_mm`, with "
-    "the first or last slice for those beyond the ends. Give the graph `images`, and `box` = [0, 0, 1, 1]."
+    "the first or last slice for those beyond the ends. Give the graph `images`, and `box` = [0, 0, 1, 1]. "
+    "It cuts large images into tiles itself."
 )
 _LOCATE = (
     "First run only the slices n // 2, n // 2 + n and so on, where n = round(`locating.gap_mm` / gap), at least 1 and "

@@ -11,13 +11,13 @@ from graftseg.networks.segmenter import STRIDE
 Network = Callable[[Tensor, Tensor], Tensor]
 """Images and places to logits, as `Segmenter` has them."""
 
-_TILE_TOKENS = 28  # attention's cost grows with the square of a tile's area
-_MARGIN_TOKENS = 2
+TILE_TOKENS = 28  # attention's cost grows with the square of a tile's area
+MARGIN_TOKENS = 2
 
 
 def tiled_logits(network: Network, slices: Tensor, places: Tensor) -> Tensor:
     """Slices (batch, planes, H, W) and their places (H / 16, W / 16, 2) to logits (batch, ..., H, W)."""
-    rows, columns = (spans(tokens, _TILE_TOKENS, _MARGIN_TOKENS) for tokens in places.shape[:2])
+    rows, columns = (spans(tokens, TILE_TOKENS, MARGIN_TOKENS) for tokens in places.shape[:2])
     places = places.expand(len(slices), -1, -1, -1)
     if len(rows) == len(columns) == 1:
         return network(slices, places)
