@@ -183,7 +183,7 @@ def test_volumes_are_in_millilitres_for_each_structure_and_frame(stored, tmp_pat
 def test_names_in_the_volumes_stay_text_in_a_spreadsheet():
     volume = Volume(structure='@a;"b"', label=1, frame=None, volume_ml=1.5, whole_ml=2)
     content = volumes_csv([Outcome(input="=1+1", output="-a.nii", status="ok", volumes=(volume,))])
-    assert content.decode("utf-8-sig").splitlines()[1] == '''"'=1+1","'-a.nii","'@a;""b""",1,"",1.5,2.0'''
+    assert content.decode("utf-8-sig").splitlines()[1] == '''"'=1+1","'-a.nii","'@a;""b""",1,"",1.5,2.0,""'''
 
 
 def test_a_structures_colour_follows_from_its_name_alone(stored, tmp_path):

@@ -67,8 +67,7 @@ def test_a_second_run_leaves_no_stale_mask_and_overwrites_no_correction(heart_mo
     heart_model.predict_files(heart_scan, tmp_path, format="masks", structures=["myocardium"])
     (only,) = (tmp_path / "heart_200").iterdir()
     only.write_bytes(b"corrected")
-    with pytest.raises(GraftsegError, match="not as an earlier `predict` left it"):
-        heart_model.predict_files(heart_scan, tmp_path, format="masks")
+    assert heart_model.predict_files(heart_scan, tmp_path, format="masks")[0].is_edited
     assert (only.name, only.read_bytes()) == ("myocardium.nii.gz", b"corrected")
 
 

@@ -111,11 +111,13 @@ def test_an_output_folder_keeps_what_users_add_or_correct(heart_model, new_heart
         ["heart_200.nii.gz"],
         ["heart_201.nii.gz"],
     ]
-    for scan, name in ((second, "heart_201.nii.gz"), (third, "heart_202.nii.gz")):
-        (tmp_path / name).write_bytes(b"the user's")
-        with pytest.raises(GraftsegError, match="would be overwritten"):
-            heart_model.predict_files(scan, tmp_path)
-        assert (tmp_path / name).read_bytes() == b"the user's"
+    files = [tmp_path / "heart_201.nii.gz", tmp_path / "heart_202.nii.gz"]
+    for file in files:
+        file.write_bytes(b"the user's")
+    assert heart_model.predict_files(second, tmp_path)[0].is_edited
+    with pytest.raises(GraftsegError, match="would be overwritten"):
+        heart_model.predict_files(third, tmp_path)
+    assert {file.read_bytes() for file in files} == {b"the user's"}
 
 
 def test_a_scan_that_now_fails_keeps_no_stale_mask(heart_model, heart_scan, tmp_path):

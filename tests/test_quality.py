@@ -71,8 +71,8 @@ def test_extras_are_kept_made_again_or_removed_with_their_mask(tmp_path):
 def test_a_preview_that_somebody_changed_is_not_overwritten(tmp_path):
     _model(1).predict_files(MOLE, tmp_path, preview=True)
     (tmp_path / "previews/mole.png").write_bytes(b"with my notes")
-    with pytest.raises(GraftsegError, match="would be overwritten"):
-        _model(1).predict_files(MOLE, tmp_path, preview=True, quality="best")
+    (outcome,) = _model(1).predict_files(MOLE, tmp_path, preview=True, quality="best")
+    assert (outcome.status, outcome.extras) == ("ok", {}) and "Kept previews/mole.png" in outcome.message
     _model(1).predict_files(MOLE, tmp_path, quality="best")
     assert (tmp_path / "previews/mole.png").read_bytes() == b"with my notes"
 

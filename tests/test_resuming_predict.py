@@ -2,7 +2,9 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from forms import FORMS
@@ -13,8 +15,7 @@ from graftseg.inference.files.ledger import Ledger
 from graftseg.inference.files.manifest import JOURNAL
 from graftseg.inference.files.outputs import Outputs
 from graftseg.inference.predicting import Predictor
-
-NAMES = ["a.nrrd", "b.nii.gz", "c.nii"]
+from graftseg.scans import read_scan, write_labels
 
 
 @pytest.fixture
@@ -60,8 +61,8 @@ def test_after_ctrl_c_the_rest_is_done_and_the_folder_is_as_after_one_run(run, t
 def test_after_a_kill_while_writing_only_that_scan_and_the_rest_are_done(run, tmp_path, monkeypatch, form):
     write, out = Outputs.write, tmp_path / "out"
 
-    def killed(self, result, item):
-        masks = write(self, result, item)
+    def killed(self, result, item, extras):
+        masks = write(self, result, item, extras)
         if item.name == "b":
             (out / ".0123.partial").write_bytes(b"half")
             with (out / JOURNAL).open("a") as journal:
@@ -99,15 +100,33 @@ def test_other_options_or_another_model_do_all_again(run, tmp_path):
     assert run(FIXTURE.with_name("format-2") / "model", expert="left") == "abc"
 
 
-@pytest.mark.parametrize("name", [*NAMES, "volumes.csv"])
-def test_what_was_corrected_after_an_interruption_is_not_overwritten(run, tmp_path, name):
+@pytest.mark.parametrize(("name", "done"), [("a.nrrd", "bc"), ("b.nii.gz", "c"), ("c.nii", "b")])
+def test_a_mask_that_was_corrected_after_an_interruption_is_kept(run, tmp_path, name, done):
     run()
     with pytest.raises(KeyboardInterrupt):
         run(structures=["heart"], stop="b")
-    (tmp_path / "out" / name).write_bytes(b"corrected")
+    mask = read_scan(path := tmp_path / "out" / name)
+    write_labels(mask.pixels[0] == 0, replace(mask, files=()), path)
+    corrected = path.read_bytes()
+    assert run(structures=["heart"]) == done and path.read_bytes() == corrected
+
+
+def test_a_table_that_was_corrected_after_an_interruption_is_not_overwritten(run, tmp_path):
+    run()
+    with pytest.raises(KeyboardInterrupt):
+        run(structures=["heart"], stop="b")
+    (tmp_path / "out" / "volumes.csv").write_bytes(b"corrected")
     with pytest.raises(GraftsegError, match="not as an earlier `predict` left it"):
         run(structures=["heart"])
-    assert (tmp_path / "out" / name).read_bytes() == b"corrected"
+    assert (tmp_path / "out" / "volumes.csv").read_bytes() == b"corrected"
+
+
+def test_an_interruption_while_writing_leaves_no_mask_that_is_off_the_record(run, tmp_path, monkeypatch):
+    run()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Outputs, "write", mock.Mock(side_effect=KeyboardInterrupt))
+        run(structures=["heart"])
+    assert not (tmp_path / "out" / "a.nrrd").exists() and run(structures=["heart"]) == "abc"
 
 
 @pytest.mark.parametrize("is_second_run", [False, True])

@@ -11,6 +11,7 @@ from variants import derive, write_livers
 
 from graftseg import Model
 from graftseg.cli import main
+from graftseg.inference.files.locking import locked
 
 FIXTURE = Path(__file__).parent / "fixtures/format-4"
 STEPS = 70
@@ -56,6 +57,11 @@ for name, crops, members in (("alone", [0, 1], 1), ("gradient", [int(os.environ[
 seen["name"] = model.learn("livers", name="better", replaces="liver", steps={STEPS}).name
 seen["cases"] = [outcome.output for outcome in model.predict_files("inbox", "masks", expert="liver", preview=True)]
 seen["written"] = predicting._outcome.call_count
+seen["again"] = [outcome.output for outcome in model.predict_files("other", "shared", expert="liver")]
+try:
+    model.predict_files("inbox", "busy", expert="liver")
+except graftseg.GraftsegError as error:
+    seen["busy"] = str(error)
 with open(os.environ["RANK"] + ".json", "w") as file:
     json.dump(seen, file)
 sys.argv = ["graftseg", "predict", "team", "inbox", "--out", "more_masks", "--expert", "liver", "--device", "cpu"]
@@ -70,9 +76,13 @@ def test_two_processes_learn_and_predict_as_one_does(tmp_path, monkeypatch, cont
     shutil.copytree(both / "imagesTr", "inbox")
     alone = Model(shutil.copytree(FIXTURE / "model", "alone"), device="cpu", threads=1, quiet=True)
     team = Model(shutil.copytree(FIXTURE / "model", "team"), device="cpu", quiet=True)
+    earlier = team.predict_files("inbox", "shared", expert="liver")
+    shutil.copytree(write_livers(tmp_path / "others", 2, seed=0, side=36) / "imagesTr", "other")
     Path("member.py").write_text(MEMBER)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    printed = subprocess.run([*launch, "--nproc-per-node=2", "member.py"], capture_output=True, text=True, timeout=300)
+    with locked(Path("busy")):
+        launch += ["--nproc-per-node=2", "member.py"]
+        printed = subprocess.run(launch, capture_output=True, text=True, timeout=300)
     assert printed.returncode == 0, printed.stderr
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
 
@@ -92,6 +102,8 @@ def test_two_processes_learn_and_predict_as_one_does(tmp_path, monkeypatch, cont
     team.predict_files("inbox", "expected", expert="liver", preview=True)
     assert contents(Path("masks")) == contents(Path("expected")) and first["cases"] == second["cases"]
     assert (first["written"], second["written"]) == (3, 2) and printed.stdout.count("Wrote 5 of 5") == 1
+    assert first["again"] == second["again"] == [f"other_{outcome.output}" for outcome in earlier[:2]]
+    assert "another `predict`" in first["busy"] and second["busy"] == first["busy"]
 
 
 def test_a_command_that_cannot_be_shared_says_so(monkeypatch, capsys):

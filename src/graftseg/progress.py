@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from graftseg.terminal import escaping_output, printable, unescaped
+
 Update = Callable[[float, str], None]
 """Takes the share of the work that is done, from 0 to 1, and a short status."""
 
@@ -16,9 +18,9 @@ class Progress:
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet
 
-    def say(self, message: str) -> None:
+    def say(self, *lines: str) -> None:
         if not self.quiet:
-            print(message, file=sys.stderr, flush=True)
+            print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
     @contextmanager
     def task(self, title: str) -> Iterator[Update]:
@@ -53,7 +55,8 @@ class Progress:
             progress.BarColumn(bar_width=20),
             progress.TextColumn("{task.fields[text]}", markup=False),
         )
-        console = Console(stderr=True)
-        with progress.Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
-            task = bar.add_task(title, total=1, text="")
-            yield lambda done, text: bar.update(task, completed=done, text=text)
+        console = Console(file=unescaped(sys.stderr))
+        bar = progress.Progress(*columns, console=console, transient=True, refresh_per_second=2)
+        with bar, escaping_output():  # the bar puts streams of its own in place while it shows
+            task = bar.add_task(printable(title), total=1, text="")
+            yield lambda done, text: bar.update(task, completed=done, text=printable(text))

@@ -5,16 +5,20 @@ import gc
 import sys
 
 from graftseg.cli.commands import app
-from graftseg.errors import GraftsegError
+from graftseg.errors import GraftsegError, explain, print_traceback_if_asked
+from graftseg.terminal import escaping_output
 
 
 def main() -> None:
-    """Exit 0: all done. 1: some cases were not. 2: bad usage or data, and nothing changed."""
+    """Exit 0: all done. 1: some cases were not. 2: bad usage or data, and nothing changed. 3: anything unforeseen."""
     # Torch's import leaves a great many objects. Searching them for cycles, again and again and at exit, takes 0.4 s.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    try:
-        app(prog_name="graftseg")
-    except GraftsegError as error:
-        sys.stderr.write(f"Error: {error}\n")  # in one piece, since a team's members all say it
-        sys.exit(2)
+    with escaping_output():
+        try:
+            app(prog_name="graftseg")
+        except Exception as error:
+            print_traceback_if_asked(error)
+            message, code = (str(error), 2) if isinstance(error, GraftsegError) else (explain(error), 3)
+            sys.stderr.write(f"Error: {message}\n")  # in one piece, since a team's members all say it
+            sys.exit(code)

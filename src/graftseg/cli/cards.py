@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graftseg.cli.printing import problems, table
+from graftseg.cli.printing import problems, say, table
 
 if TYPE_CHECKING:
     from graftseg.sharing import Forgotten, Imported
@@ -13,28 +13,28 @@ if TYPE_CHECKING:
 
 def exported(card: dict[str, Any], out: Path) -> None:
     files = card["files"]
-    print(f"Exported '{card['name']}' to {out} ({files[str(out)] / 1e6:.1f} MB).")
+    say(f"Exported '{card['name']}' to {out} ({files[str(out)] / 1e6:.1f} MB).")
     _card(card)
     for beside in files.keys() - {str(out)}:
-        print(f"The steps before and after the network are in {beside}.")
+        say(f"The steps before and after the network are in {beside}.")
     if len(files) == 1 and not card["backbone"]["revision"]:
-        print("Its backbone came from a folder, and so is in the file.")
+        say("Its backbone came from a folder, and so is in the file.")
 
 
 def imported(result: Imported) -> None:
     if not result.added:
-        print(f"The model has this expert already, as '{result.name}'. Nothing has changed.")
+        say(f"The model has this expert already, as '{result.name}'. Nothing has changed.")
         return
-    print(f"Imported '{result.name}'.")
+    say(f"Imported '{result.name}'.")
     _card(result.card)
-    print(*result.notes, sep="\n")
+    say(*result.notes)
 
 
 def forgotten(result: Forgotten) -> None:
-    print(f"Forgot '{result.name}'.", *result.notes, sep="\n")
+    say(f"Forgot '{result.name}'.", *result.notes)
     if result.heirs:
         names = ", ".join(f"'{name}'" for name in result.heirs)
-        print(f"These started from its weights, and may keep some of what it learned: {names}.")
+        say(f"These started from its weights, and may keep some of what it learned: {names}.")
     problems(f"{path}: no longer used, but could not be deleted. Delete it by hand." for path in result.undeleted)
 
 
@@ -44,11 +44,11 @@ def _card(card: dict[str, Any]) -> None:
         ("structure", "label", "validation Dice"),
         [(each["name"], each["label"], each["validation_dice"]) for each in card["structures"]],
     )
-    print(f"scans: {card['modality']}, {card['channels']} channel(s)")
-    print(f"trained: {card['training_cases']} cases, scored on {card['scored_cases']} more, recipe {card['recipe']}")
+    say(f"scans: {card['modality']}, {card['channels']} channel(s)")
+    say(f"trained: {card['training_cases']} cases, scored on {card['scored_cases']} more, recipe {card['recipe']}")
     if adaptation:
-        print(f"adapted: to {adaptation['scans']} scans, {adaptation['verdict']} (quality {adaptation['quality']:.2f})")
-    print(f"backbone: {backbone['name']}" + (f" at {backbone['revision'][:12]}" if backbone["revision"] else ""))
-    print(f"licence: {card['licence'] or 'none stated'}")
+        say(f"adapted: to {adaptation['scans']} scans, {adaptation['verdict']} (quality {adaptation['quality']:.2f})")
+    say(f"backbone: {backbone['name']}" + (f" at {backbone['revision'][:12]}" if backbone["revision"] else ""))
+    say(f"licence: {card['licence'] or 'none stated'}")
     for other in card["depends_on"]:
-        print(f"with: '{other['name']}', licence: {other['licence'] or 'none stated'}")
+        say(f"with: '{other['name']}', licence: {other['licence'] or 'none stated'}")

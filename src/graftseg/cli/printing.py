@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from graftseg.store.plan import Plan
 from graftseg.store.signs import Adaptation
+from graftseg.terminal import printable
 
 if TYPE_CHECKING:
     from graftseg.datasets import Survey
@@ -19,14 +20,19 @@ if TYPE_CHECKING:
     from graftseg.store.records import Expert
 
 
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
+
+
 def problems(messages: Iterable[str]) -> None:
     for message in messages:
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)
 
 
 def learned(expert: Expert) -> None:
     training = expert.training
-    print(
+    say(
         f"Learned '{expert.name}' from {training.cases} cases: {training.steps} steps, {training.seconds:.0f} s in all."
     )
     table(
@@ -34,22 +40,22 @@ def learned(expert: Expert) -> None:
         [(s.name, s.value, training.validation_dice.get(s.name)) for s in expert.structures],
     )
     if training.held_out_cases:
-        print(f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed.")
+        say(f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed.")
     else:
-        print("No case was held out for validation.")
+        say("No case was held out for validation.")
 
 
 def adapted(expert: Expert) -> None:
     training, adaptation = expert.training, expert.adaptation
     assert adaptation
     effort = f"{training.steps} steps, {training.seconds:.0f} s in all"
-    print(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
+    say(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
     signs = [(s, adaptation.signs[s.name]) for s in expert.structures if s.name in adaptation.signs]
     table(
         ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality"),
         [(s.name, s.value, e.agreement, e.confidence, e.plausibility, e.likeness, e.quality) for s, e in signs],
     )
-    print(
+    say(
         f"Judged without labels on {adaptation.judged_cases} scans, it is {adaptation.verdict} (quality "
         f"{adaptation.quality:.2f}). That is no Dice: look at some masks before you rely on them."
     )
@@ -58,10 +64,23 @@ def adapted(expert: Expert) -> None:
 def predicted(outcomes: Sequence[Outcome], out: Path) -> None:
     for outcome in outcomes:
         if outcome.message:
-            problems([f"{outcome.input}: {outcome.status}: {outcome.message.removeprefix(f'{outcome.input}: ')}"])
+            message = printable(outcome.message).removeprefix(f"{printable(outcome.input)}: ")
+            problems([f"{outcome.input}: {outcome.status}: {message}"])
     counts = Counter(" + ".join(outcome.experts) or outcome.status for outcome in outcomes)
     written = sum(outcome.status == "ok" for outcome in outcomes)
-    print(f"Wrote {written} of {len(outcomes)} masks to {out} ({', '.join(f'{k}: {n}' for k, n in counts.items())}).")
+    say(f"Wrote {written} of {len(outcomes)} masks to {out} ({', '.join(f'{k}: {n}' for k, n in counts.items())}).")
+    if any(outcome.output for outcome in outcomes):
+        say(_to_review(outcomes))
+
+
+def _to_review(outcomes: Sequence[Outcome]) -> str:
+    """A mask counts once for each of its reasons, however many structures have it."""
+    masks = [dict.fromkeys(each.reason for each in outcome.review) for outcome in outcomes if outcome.output]
+    reasons = Counter(reason for own in masks for reason in own)
+    if not reasons:
+        return "No mask needs review."
+    why = ", ".join(f"{reason}: {count}" for reason, count in reasons.most_common())
+    return f"{sum(map(bool, masks))} of {len(masks)} masks need review ({why}). See `review` in manifest.json."
 
 
 def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
@@ -72,7 +91,7 @@ def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
             ("case", "structure", *metrics),
             [(s.case, s.structure, s.dice, s.hd95, s.asd, s.surface_dice) for s in evaluation.scores],
         )
-        print()
+        say("")
     rows: list[Sequence[object]] = [
         (s.structure, s.cases, s.dice, s.hd95, s.asd, s.surface_dice, s.missed, s.false_positive_cases)
         for s in evaluation.structures
@@ -84,26 +103,26 @@ def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
 def surveyed(survey: Survey) -> None:
     if survey.dataset and survey.shape_range:
         kind = "pictures" if survey.is_picture else "volumes"
-        print(f"{survey.dataset.root}: {survey.dataset.layout}")
-        print(f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)")
-        print("size:", _ranges(*survey.shape_range, axes=2 if survey.is_picture else 3))
+        say(f"{survey.dataset.root}: {survey.dataset.layout}")
+        say(f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)")
+        say("size: " + _ranges(*survey.shape_range, axes=2 if survey.is_picture else 3))
         if survey.spacing_range_mm:
-            print("spacing in mm:", _ranges(*survey.spacing_range_mm, axes=3))
+            say("spacing in mm: " + _ranges(*survey.spacing_range_mm, axes=3))
         counts = zip(survey.dataset.structures, survey.cases_per_structure, strict=True)
         table(("structure", "label", "cases"), [(s.name or "(unnamed)", s.value, count) for s, count in counts])
     for note in survey.notes:
-        print(f"Note: {note}")
-    print(f"{len(survey.problems)} problem(s):" if survey.problems else "No problems.", flush=True)
+        say(f"Note: {note}")
+    say(f"{len(survey.problems)} problem(s):" if survey.problems else "No problems.")
     problems(survey.problems)
 
 
 def summarised(summary: dict[str, Any]) -> None:
     experts = {expert["name"]: expert for expert in summary["experts"]}
     for family in summary["families"]:
-        print(f"Family '{family['name']}'")
+        say(f"Family '{family['name']}'")
         for value, name in family["labels"].items():
             around = family["parents"].get(name) or " or ".join(family["hosts"].get(name, ()))
-            print(f"  {value:>4}  {name}" + (f" (in {around})" if around else ""))
+            say(f"  {value:>4}  {name}" + (f" (in {around})" if around else ""))
         for expert in map(experts.__getitem__, family["experts"]):
             training = expert["training"]
             relation = "shares a gate with" if expert["recipe"]["gate"] else "stacks on"
@@ -117,12 +136,12 @@ def summarised(summary: dict[str, Any]) -> None:
                 *([f"licence {expert['licence']!r}"] if expert["licence"] else []),
             ]
             dice = f", validation Dice {fmean(scores.values()):.1f}" if (scores := training["validation_dice"]) else ""
-            print(f"  Expert '{expert['name']}': {', '.join(facts)}")
-            print(f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}")
+            say(f"  Expert '{expert['name']}': {', '.join(facts)}")
+            say(f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}")
             if expert["adaptation"]:
                 judged = Adaptation.model_validate(expert["adaptation"])
-                print(f"    adapted: to {judged.target_cases} scans, {judged.verdict} (quality {judged.quality:.2f})")
-            print(f"    plan: {Plan.model_validate(expert['plan']).describe()}")
+                say(f"    adapted: to {judged.target_cases} scans, {judged.verdict} (quality {judged.quality:.2f})")
+            say(f"    plan: {Plan.model_validate(expert['plan']).describe()}")
 
 
 def _ranges(least: Sequence[float], most: Sequence[float], axes: int) -> str:
@@ -137,8 +156,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = ["<" if isinstance(value, str) else ">" for value in (rows[0] if rows else header)]
     for row in cells:
-        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip())
+        say("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip())
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else printable(str(value))

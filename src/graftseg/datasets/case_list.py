@@ -14,6 +14,7 @@ from graftseg.datasets.filenames import IMAGE_WORDS, MASK_WORDS, channel_of, fil
 from graftseg.datasets.references import match_references
 from graftseg.datasets.structures import name_key
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans import Series, Source, stem
 from graftseg.scans.listing import gather_series, list_scans, series_in
 
@@ -100,7 +101,7 @@ def _opened(source: Source) -> Source:
 def _table(path: Path, with_labels: bool = True) -> tuple[_Columns, list[tuple[int, dict[int, str]]]] | None:
     """The header is the first row that names the columns that are needed; it shows the delimiter."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = regular(path).read_text(encoding="utf-8-sig")
         for delimiter in DELIMITERS:
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             for header in reader:

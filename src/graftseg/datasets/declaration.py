@@ -11,6 +11,7 @@ from graftseg.datasets.case_list import default_name, listed_path
 from graftseg.datasets.cases import Case
 from graftseg.datasets.structures import MAX_LABEL_VALUE, Structure, name_key
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans import stem
 
 
@@ -27,7 +28,7 @@ class Declaration:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(regular(path).read_bytes())
     except OSError as error:
         raise DataError(f"{path}: cannot be read ({error.strerror}).") from error
     except UnicodeError as error:

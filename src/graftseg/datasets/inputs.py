@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -65,8 +65,8 @@ def as_inputs(scans: list[Source]) -> list[Input]:
 def _grouped(files: list[Source]) -> list[Input]:
     runs: dict[tuple[Path, str, str], dict[int, Source]] = defaultdict(dict)
     for path in files:
-        if numbered := channel_of(stem(path)):
-            runs[path.parent, numbered[0], path.name[len(stem(path)) :]][numbered[1]] = path
+        if channel := channel_of(stem(path)):
+            runs[path.parent, channel[0], path.name[len(stem(path)) :]][channel[1]] = path
     lengths: dict[Path, set[int]] = defaultdict(set)
     for (folder, _, _), run in runs.items():
         lengths[folder].add(len(run))
@@ -92,22 +92,29 @@ def _uniquely_named(inputs: list[Input]) -> list[Input]:
         namesakes[file_key(item.name)].append(item)
     longer: dict[Input, str] = {}
     for same in (same for same in namesakes.values() if len(same) > 1):
-        longer.update(zip(same, distinct_tails([(*_folders(item.paths[0]), item.name) for item in same]), strict=True))
+        longer.update(
+            zip(same, distinct_tails([(*folders_of(item.paths[0]), item.name) for item in same]), strict=True)
+        )
     counts = Counter(key for item in inputs for key in _output_keys(item))
     taken = {key for key, count in counts.items() if count == 1}
     named = []
     for item in inputs:
         if any(counts[key] > 1 for key in _output_keys(item)):
-            name = longer.get(item, item.name)
-            names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-            choices = (replace(item, name=choice) for choice in names)
+            choices = numbered(item, longer.get(item, item.name))
             item = next(choice for choice in choices if taken.isdisjoint(_output_keys(choice)))
             taken |= _output_keys(item)
         named.append(item)
     return named
 
 
-def _folders(source: Source) -> tuple[str, ...]:
+def numbered(item: Input, name: str) -> Iterator[Input]:
+    """The input under this name, then under the name with 2, 3 and so on behind it."""
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return (replace(item, name=choice) for choice in names)
+
+
+def folders_of(source: Source) -> tuple[str, ...]:
+    """The names of the folders around it, outermost first."""
     place = source.path.resolve().parent if isinstance(source, Series) else source.parent.resolve()
     return place.parts[1:]
 

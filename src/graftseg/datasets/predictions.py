@@ -20,7 +20,7 @@ from graftseg.scans.formats import is_dicom
 from graftseg.scans.listing import walk_files
 
 WORDS = MASK_WORDS + PREDICTION_WORDS
-PREVIEWS, PROBABILITIES = "previews", "probabilities"
+PREVIEWS, PROBABILITIES, REPLACED = "previews", "probabilities", "replaced"
 """What `predict` writes there carries the cases' names too."""
 
 
@@ -78,7 +78,7 @@ class _Index:
         self._at_top: dict[str, list[Path]] = defaultdict(list)
         for path in map(Path, filter(is_scan_name, walk_files(folder))):
             folders = [file_key(part) for part in path.parts[len(folder.parts) : -1] if not is_word(part, WORDS)]
-            if not {PREVIEWS, PROBABILITIES}.isdisjoint(folders):
+            if not {PREVIEWS, PROBABILITIES, REPLACED}.isdisjoint(folders):
                 continue
             for last in _stems(path):
                 for name in {last, "_".join([*folders, last])}:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from graftseg.errors import DataError
+from graftseg.errors import DataError, as_data_error
 from graftseg.scans import Scan
 
 Item = TypeVar("Item")
@@ -18,14 +18,15 @@ _LARGE_BYTES = 2**28
 def read_each(
     read: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result | DataError, None, None]:
-    """Each item's result or its DataError, in order.
+    """Each item's result or its DataError, in order. Anything unforeseen is such an error too.
 
     Only `threads` items are read ahead of the caller, and none after a large scan, which is memory enough.
     """
 
     def attempt(item: Item) -> Result | DataError:
         try:
-            return read(item)
+            with as_data_error(getattr(item, "name", item)):
+                return read(item)
         except DataError as error:
             return DataError(error.problems)  # a fresh one, whose traceback keeps no pixels alive
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from graftseg.errors import GraftsegError
 from graftseg.networks.vit import Pretrained
+from graftseg.paths import regular
 from graftseg.recipes import Architecture, Source
 
 _ROLES = ("attention_norm", "query", "key", "value", "out", "ffn_norm", "ffn_in", "ffn_out")
@@ -72,14 +73,14 @@ def fetch(source: Source) -> Pretrained:
     """Read a backbone from a folder or from the hub, keeping only the blocks asked for."""
     config_file, weights_file = _locate(source, "config.json"), _locate(source, "model.safetensors")
     try:
-        config = json.loads(config_file.read_bytes())
+        config = json.loads(regular(config_file).read_bytes())
         kind = config["model_type"]
         if kind not in _NAMINGS:
             raise GraftsegError(
                 f"{source.name}: a '{kind}' model cannot be a backbone. "
                 "Name a DINOv2, ViT, CLIP or Swin model in the recipe."
             )
-        with safe_open(weights_file, "pt") as file:
+        with safe_open(regular(weights_file), "pt") as file:
             checkpoint = _Checkpoint(file, _NAMINGS[kind])
             if kind == "swin":
                 return _swin(checkpoint, config)

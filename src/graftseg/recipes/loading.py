@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from graftseg.errors import GraftsegError
+from graftseg.paths import regular
 from graftseg.recipes.schema import Recipe, Source
 
 _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
@@ -25,7 +26,7 @@ def load_recipe(recipe: str | Path) -> Recipe:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(regular(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise GraftsegError(
             f"{path}: not a readable recipe ({error}). Give a TOML file, or one of: {', '.join(_BUILT_IN)}."

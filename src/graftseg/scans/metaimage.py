@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans import itk
 from graftseg.scans.limits import MAX_TEXT_HEADER_BYTES
 from graftseg.scans.payload import Payload, detached_file
@@ -26,7 +27,7 @@ _TRUE = ("T", "t", "1")
 
 
 def read_header(path: Path) -> itk.TextHeader:
-    with path.open("rb") as file:
+    with regular(path).open("rb") as file:
         head = file.read(MAX_TEXT_HEADER_BYTES)
     end = re.search(rb"(?m)^[ \t]*%b[ \t]*[=:].*\n?" % _LAST_FIELD.encode(), head)
     if end is None or head.count(_LAST_FIELD.encode()) > 1:

@@ -17,6 +17,7 @@ from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans.geometry import Affine, is_usable, without_shear
 from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation
@@ -126,7 +127,7 @@ def _decoding(source: str) -> Iterator[None]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BufferedIOBase]:
-    with path.open("rb") as file:
+    with regular(path).open("rb") as file:
         try:
             # Browsers unpack downloads and people rename them, so the ending does not tell.
             yield igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file

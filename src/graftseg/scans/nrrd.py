@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans import itk
 from graftseg.scans.geometry import Affine
 from graftseg.scans.limits import MAX_TEXT_HEADER_BYTES
@@ -89,7 +90,7 @@ def _assemble(values: NDArray[Any], grid: Mapping[str, str], notes: Mapping[str,
 def _parse(path: Path) -> tuple[dict[str, str], dict[str, str], int]:
     """The fields, by their names in lower case without spaces; the key/value pairs; and the header's length."""
     head = bytearray()
-    with path.open("rb") as file:
+    with regular(path).open("rb") as file:
         while (text := file.readline(MAX_TEXT_HEADER_BYTES - len(head))).strip(b"\r\n"):
             head += text
     length = len(head) + len(text)

@@ -14,6 +14,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans.limits import MAX_PICTURE_PIXELS, check_size
 from graftseg.scans.raster import NativeGrid, Raster
 from graftseg.scans.scan import Scan
@@ -28,7 +29,7 @@ PLANAR = 2
 
 def read(path: Path) -> Raster:
     """The picture at its full depth, upright as its EXIF orientation says."""
-    with path.open("rb") as file:
+    with regular(path).open("rb") as file:
         try:
             return _decode(file, path)
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from graftseg.errors import GraftsegError, ModelError
+from graftseg.paths import regular
 from graftseg.recipes import Frozen
 from graftseg.store.records import FORMAT, Expert, File, Manifest
 
@@ -55,7 +56,7 @@ def is_model(folder: Path) -> bool:
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return regular(path).read_bytes()
     except OSError as error:
         raise ModelError(f"{path}: cannot be read ({error.strerror}). Copy the whole model again.") from error
 

@@ -101,7 +101,7 @@ def _learned(
     plan = checkpoint.plan or make_plan(
         looked, placement.names, dataset.channel_names, cases, budget, compute, recipe, earlier, fills_card=True
     )
-    progress.say("\n".join((*placement.notes, f"Plan: {plan.describe()}; {compute}.")))
+    progress.say(*placement.notes, f"Plan: {plan.describe()}; {compute}.")
     vector = gate_text(recipe, placement.names, replaces, library)
 
     kinship = Kinship(placement, library, budget)

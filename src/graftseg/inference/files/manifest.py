@@ -10,11 +10,15 @@ from typing import Literal
 from pydantic import Field
 
 from graftseg.errors import DataError, GraftsegError
+from graftseg.inference.review import Review
+from graftseg.paths import regular
 from graftseg.recipes import Frozen
+from graftseg.scans import stem
 from graftseg.scans.writing import write_whole
 
 MANIFEST = "manifest.json"
 JOURNAL = ".manifest.journal"
+EDITED = Review(reason="edited")
 
 
 class Volume(Frozen):
@@ -33,11 +37,13 @@ class Outcome(Frozen):
     Where `output` is a folder, `masks` has each structure's file in it, relative to the manifest's folder too.
     `series` is the number of a DICOM series. `fingerprint` sums up the release, model, options and input.
     `extras` has the checksums of a preview and of a folder of probabilities, by their paths.
+    `input_sha256` and `location_sha256` tell whose output it is: digests of the input's content, and of where it lay.
     """
 
     input: str
     output: str | None = None
     status: Literal["ok", "unrecognized", "error"]
+    review: tuple[Review, ...] = ()
     experts: tuple[str, ...] = ()
     labels: dict[int, str] = Field(default_factory=dict)
     parents: dict[str, str] = Field(default_factory=dict)
@@ -51,6 +57,17 @@ class Outcome(Frozen):
     series: int | None = None
     fingerprint: str | None = None
     extras: dict[str, str] = Field(default_factory=dict)
+    input_sha256: str | None = None
+    location_sha256: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The output's name without its ending, which the input's outputs share in all formats."""
+        return (self.output or "") if self.masks else stem(Path(self.output or ""))
+
+    @property
+    def is_edited(self) -> bool:
+        return EDITED in self.review
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -66,7 +83,7 @@ class Step(Frozen):
 
     def append(self, folder: Path, member: int) -> None:
         """Each member of a team has its own journal, since a network file system can mix up what they append."""
-        with _writing(folder), (folder / f"{JOURNAL}{member or ''}").open("a") as journal:
+        with writing_to(folder), (folder / f"{JOURNAL}{member or ''}").open("a") as journal:
             journal.write(json.dumps(self.model_dump()) + "\n")
             journal.flush()
             os.fsync(journal.fileno())  # else a power cut could leave an output that is on no record
@@ -88,7 +105,7 @@ class Manifest(Frozen):
     def read(cls, folder: Path) -> "Manifest | None":
         """None unless `predict` has written to this folder. What a killed run had finished counts as `earlier`."""
         try:
-            manifest = cls.model_validate(json.loads((folder / MANIFEST).read_bytes()))
+            manifest = cls.model_validate(json.loads(regular(folder / MANIFEST).read_bytes()))
         except (OSError, ValueError):
             return None
         earlier, begun = {outcome.output: outcome for outcome in manifest.earlier}, set(manifest.begun)
@@ -105,7 +122,7 @@ class Manifest(Frozen):
         return {outcome.output: outcome for outcome in (*self.earlier, *self.cases) if outcome.output}
 
     def write(self, folder: Path) -> None:
-        with _writing(folder):
+        with writing_to(folder):
             write_whole(json.dumps(self.model_dump(), indent=1).encode(), folder / MANIFEST)
             for journal in folder.glob(f"{JOURNAL}*"):
                 journal.unlink()
@@ -113,12 +130,13 @@ class Manifest(Frozen):
 
 def _journals(folder: Path) -> Iterator[Step]:
     for path in folder.glob(f"{JOURNAL}*"):
-        with suppress(OSError, ValueError), path.open("rb") as journal:  # the last line may be cut short
+        with suppress(OSError, ValueError), regular(path).open("rb") as journal:  # the last line may be cut short
             yield from (Step.model_validate(json.loads(line)) for line in journal)
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path) -> Iterator[None]:
+    """A failure to keep the records in the output folder stops the whole run."""
     try:
         yield
     except (OSError, DataError) as error:

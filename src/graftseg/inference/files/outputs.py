@@ -3,23 +3,25 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from graftseg.datasets import Input
-from graftseg.datasets.predictions import PREVIEWS, PROBABILITIES
+from graftseg.datasets.predictions import PREVIEWS, PROBABILITIES, REPLACED
 from graftseg.errors import DataError, GraftsegError
 from graftseg.inference.files.manifest import MANIFEST
 from graftseg.inference.files.volumes import VOLUMES
 from graftseg.inference.pictures.preview import preview_png
 from graftseg.inference.result import Result
+from graftseg.paths import regular
 from graftseg.scans import Scan, is_scan_name, label_suffix, write_labels
 from graftseg.scans.writing import FORMAT_ENDINGS, PARTIAL, check_writable, write_chances, write_whole
 
 FORMATS = (*FORMAT_ENDINGS, "masks")
 
+_OWN_NAMES = (MANIFEST, VOLUMES, PREVIEWS, PROBABILITIES, REPLACED)
 _LONGEST_NAME = 48  # characters, of up to four bytes each
 _RESERVED = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)  # devices, to Windows
 
@@ -35,7 +37,7 @@ class Outputs:
 
     def names(self, item: Input) -> tuple[str, str, str]:
         """Where an input's mask, preview and probabilities would go."""
-        is_usable = item.name.strip(". ") and item.name.casefold() not in (MANIFEST, VOLUMES, PREVIEWS, PROBABILITIES)
+        is_usable = item.name.strip(". ") and item.name.casefold() not in _OWN_NAMES
         own_folder = item.name if is_usable else f"_{item.paths[0].name}"
         mask = own_folder if self._has_masks else item.name + self._suffix(item)
         return mask, f"{PREVIEWS}/{item.name}.png", f"{PROBABILITIES}/{own_folder}"
@@ -52,12 +54,12 @@ class Outputs:
         if not self._has_masks:
             check_writable(scan, self.folder / self.names(item)[0])
 
-    def write(self, result: Result, item: Input) -> dict[str, str]:
-        """Each in place of an earlier output, once it is whole. Returns any files that masks have one each."""
-        (mask, preview, probabilities), scan, asked = self.names(item), result.scan, self.asked(item)
-        if preview in asked:
+    def write(self, result: Result, item: Input, extras: Container[str]) -> dict[str, str]:
+        """The mask and these `extras`, each once it is whole. Returns any files that masks have one each."""
+        (mask, preview, probabilities), scan = self.names(item), result.scan
+        if preview in extras:
             write_whole(preview_png(result), self.folder / preview)
-        if probabilities in asked:
+        if probabilities in extras:
             suffix = ".png" if scan.is_picture and len(scan.frames()) == 1 else ".nii.gz"
             self._write_each(result, probabilities, suffix, lambda s, to: write_chances(result.chances(s), scan, to))
         if self._has_masks:
@@ -74,7 +76,6 @@ class Outputs:
             with TemporaryDirectory(PARTIAL, ".", self.folder) as staging:
                 for structure, file in files.items():
                     write(structure, Path(staging, file))
-                self.remove(name)
                 target.mkdir(parents=True, exist_ok=True)
                 for file in files.values():
                     Path(staging, file).replace(target / file)
@@ -94,12 +95,17 @@ class Outputs:
             target.rmdir()
 
     def checksum(self, name: str) -> str:
-        """A file's, or that of a folder's names and contents."""
+        """A file's, or that of the names and contents of the masks in a folder."""
         path = self.folder / name
         if not path.is_dir():
-            return hashlib.sha256(path.read_bytes()).hexdigest()
-        entries = sorted(entry.name for entry in path.iterdir() if not entry.name.startswith("."))
+            return file_sha256(path)
+        entries = sorted(e.name for e in path.iterdir() if is_scan_name(e.name) and not e.name.startswith("."))
         return hashlib.sha256(ascii([(e, self.checksum(f"{name}/{e}")) for e in entries]).encode()).hexdigest()
+
+
+def file_sha256(path: Path) -> str:
+    with regular(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_stems(names: Iterable[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from graftseg.errors import DataError
+from graftseg.paths import regular
 from graftseg.scans.dicom.elements import numbers, text, values
 from graftseg.scans.dicom.files import parsing, read_from
 from graftseg.scans.dicom.frames import Frame, read_frames
@@ -62,7 +63,7 @@ class Instance:
 def read_instance(path: Path) -> Instance | None:
     """None for a file with neither an image nor segments, such as DICOMDIR, a report or a plan."""
     try:
-        with parsing(path), path.open("rb") as file:
+        with parsing(path), regular(path).open("rb") as file:
             return _described(read_from(file, path, stop_before_pixels=True), path, file)
     except DataError as error:
         return Instance(path, fault=str(error))

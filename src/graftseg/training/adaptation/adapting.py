@@ -99,7 +99,7 @@ def _adapted(
     newcomer = Newcomer.of(name, placement.family, start, recipe, library, writer)
     kinship = Kinship(placement, library, budget)
     setting = Setting(recipe, placement, kinship, glimpses, budget, request.budget, request.seed, library, progress)
-    progress.say("\n".join(placement.notes))
+    progress.say(*placement.notes)
 
     with origin.opened(setting, checkpoint.plan) as known:
         heads, names = known.cleaned_heads, [head.name for head in known.heads]
