@@ -52,3 +52,9 @@ def test_a_hole_in_a_predicted_organ_counts_as_inside_it():
     lesion[0, 4:6, 4:6] = True
     organ[0, 1:10, 1:10] = ~lesion[0, 1:10, 1:10]
     assert (share_inside(lesion, organ), share_inside(organ, lesion)) == (1, 0)
+
+
+def test_what_lies_in_a_wide_cavity_does_not_lie_in_the_wall():
+    wall, clot = np.zeros((2, 1, 14, 14), bool)
+    wall[0, 1:13, 1:13], wall[0, 3:11, 3:11], clot[0, 4:6, 4:6] = True, False, True
+    assert share_inside(clot, wall) == 0

@@ -2,6 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+INSIDE = 0.6
+"""The share of a structure's voxels that have to lie within another for it to lie inside."""
+
+OUTER_SIZE = 2.0
+"""A structure holds another only if it is this many times larger."""
+
 
 def ancestors(name: str, parents: Mapping[str, str]) -> list[str]:
     """The structures around this one, innermost first."""

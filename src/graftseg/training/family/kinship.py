@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from graftseg.datasets import Case, Labels
 from graftseg.inference.library import Library
-from graftseg.inference.nesting import ancestors
-from graftseg.inference.sweep.cleanup import box_around
+from graftseg.inference.nesting import INSIDE, OUTER_SIZE, ancestors
+from graftseg.inference.sweep.cleanup import box_around, pieces
 from graftseg.inference.sweep.slicing import misfit
 from graftseg.metrics import dice
 from graftseg.scans import Scan
@@ -20,16 +20,18 @@ from graftseg.store.records import family_parents
 from graftseg.training.budget import Budget
 from graftseg.training.crops.coding import Coded
 from graftseg.training.family.placement import Placement
-from graftseg.training.plan.anatomy import OUTER_SIZE, Measured, enclosing
+from graftseg.training.plan.anatomy import Measured, drawn_shapes, enclosing, is_expected, main_corners
+from graftseg.training.plan.cavities import Position, lies_as_a_cavity
 from graftseg.training.reading import Reader
 
 # How many cases are compared: for any new structure, for one that lies in an old one, and for one in several.
 _CASES, _CASES_IF_INSIDE, _CASES_IF_SPREAD = 3, 8, 40
 _BUDGET_SHARE = 0.1
-_INSIDE = 0.6
 _OFTEN_INSIDE = 0.25
 _HOSTED = 0.75
 _ALIKE_DICE = 70
+_CAVITY_WIDTH = 0.2  # less than in one label map, since labels of the wall alone need not have left a hole
+_FILLS_A_HOLE = 0.25
 
 
 class Kinship:
@@ -41,6 +43,11 @@ class Kinship:
         self._compared: dict[str, set[Hashable]] = {name: set() for name in new}
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._alike: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._in_a_hole: dict[tuple[str, str], list[Position]] = defaultdict(list)
+        old = (structure for expert in placement.relatives for structure in expert.structures)
+        self._often_absent = {
+            structure.name for structure in old if structure.prior and not structure.prior.is_expected
+        }
 
     def look(self, reader: Reader, measured: Mapping[Case, Measured]) -> None:
         """Compare typical cases of each new structure, before the rest are read."""
@@ -49,6 +56,8 @@ class Kinship:
             self.add(case, scan, Coded.of(labels, reader.dataset.structures))
 
         for index, name in enumerate(self.placement.names):
+            if name in self._compared and not is_expected(drawn_shapes(list(measured.values()), index)):
+                self._often_absent.add(name)
             sizes = {case: shape.voxels for case, each in measured.items() if (shape := each.shapes[index])}
             # A speck may be missed by chance, and an organ's outline is lost around a giant.
             for case in sorted(sizes, key=lambda case: abs(math.log(sizes[case] / median(sizes.values())))):
@@ -70,14 +79,23 @@ class Kinship:
         found = {
             outer: fmean(shares)
             for (inner, outer), shares in self._inside.items()
-            if inner == name and (max(shares) >= _INSIDE or fmean(shares) >= _OFTEN_INSIDE)
+            if inner == name and (max(shares) >= INSIDE or fmean(shares) >= _OFTEN_INSIDE)
         }
         settled = family_parents(self.placement.relatives)
         return {outer: share for outer, share in found.items() if found.keys().isdisjoint(ancestors(outer, settled))}
 
+    def _is_cavity(self, inner: str, outer: str) -> bool:
+        """Whether `inner` is regular anatomy, for which `outer` mostly leaves a hole."""
+        positions = self._in_a_hole[inner, outer]
+        is_left_out = 2 * len(positions) > sum(share > 0 for share in self._inside[inner, outer])
+        return is_left_out and inner not in self._often_absent and lies_as_a_cavity(positions, _CAVITY_WIDTH)
+
     def hosts(self) -> dict[str, tuple[str, ...]]:
         """The new structures that lie now in one old structure and now in another, as nodules do in two lungs."""
-        holders = {name: self._holders(name) for name in self._compared}
+        holders = {
+            name: {outer: share for outer, share in self._holders(name).items() if not self._is_cavity(name, outer)}
+            for name in self._compared
+        }
         return {
             name: tuple(found) for name, found in holders.items() if len(found) > 1 and sum(found.values()) >= _HOSTED
         }
@@ -101,9 +119,15 @@ class Kinship:
     def _compare(self, old_name: str, old: NDArray[np.bool_], new: Mapping[str, NDArray[np.bool_]]) -> None:
         for name, mask in new.items() if old.any() else ():
             box = box_around(mask | old)
-            self._inside[name, old_name].append(share_inside(mask[box], old[box]))
-            self._inside[old_name, name].append(share_inside(old[box], mask[box]))
+            self._measure((name, old_name), mask[box], old[box])
+            self._measure((old_name, name), old[box], mask[box])
             self._alike[name, old_name].append(dice(mask[box], old[box]))
+
+    def _measure(self, pair: tuple[str, str], inner: NDArray[np.bool_], outer: NDArray[np.bool_]) -> None:
+        share = share_inside(inner, outer)
+        self._inside[pair].append(share)
+        if share and 2 * outer[inner].mean() < share:
+            self._in_a_hole[pair].append(Position.of(*(main_corners(*pieces(mask)) for mask in (inner, outer))))
 
     def notes(self, parents: Mapping[str, str]) -> list[str]:
         around = {inner: (outer,) for inner, outer in parents.items()} | self.hosts()
@@ -119,10 +143,10 @@ class Kinship:
         names, known = self.placement.names, self.placement.known
         places = [enclosing([case.shapes[: len(names)] for case in cases], index) for index in range(len(names))]
         found = [(name, names[place]) for name, place in zip(names, places, strict=True) if place is not None]
-        shares = {pair: fmean(values) for pair, values in self._inside.items()}
+        shares = {pair: fmean(values) for pair, values in self._inside.items() if not self._is_cavity(*pair)}
         parents, spread = family_parents(self.placement.relatives), self.hosts()
         # What lies in a tumour lies in its organ too. The innermost is the parent.
-        inside = (pair for pair in shares if shares[pair] >= _INSIDE and pair[0] not in spread)
+        inside = (pair for pair in shares if shares[pair] >= INSIDE and pair[0] not in spread)
         found += sorted(inside, key=lambda pair: (-len(ancestors(pair[1], parents)), -shares[pair]))
         for inner, outer in (*guided.items(), *found):
             is_new = inner not in known or outer not in known
@@ -132,11 +156,17 @@ class Kinship:
 
 
 def share_inside(inner: NDArray[np.bool_], outer: NDArray[np.bool_]) -> float:
-    """The share of `inner` within `outer`, whose holes in each slice count as inside. Both are (Z, Y, X)."""
+    """The share of `inner` within `outer`. Both are (Z, Y, X).
+
+    A hole in a slice of `outer` counts as inside if `inner` fills much of it. What lies in a wide cavity does not lie
+    in the wall around that.
+    """
     from scipy import ndimage
 
     box = box_around(outer)
     if box is None or not inner[box].any() or outer.sum() < OUTER_SIZE * inner.sum():
         return 0.0
-    filled = ndimage.binary_fill_holes(outer[box], ndimage.generate_binary_structure(2, 1)[None])
-    return float((filled & inner[box]).sum() / inner.sum())
+    in_plane = np.pad(ndimage.generate_binary_structure(2, 1)[None], [(1, 1), (0, 0), (0, 0)])
+    holes, count = ndimage.label(ndimage.binary_fill_holes(outer[box], in_plane) & ~outer[box], in_plane)
+    sizes, filled = (np.bincount(holes[where], minlength=count + 1)[1:] for where in (holes > 0, inner[box]))
+    return float((outer[inner].sum() + filled[filled >= _FILLS_A_HOLE * sizes].sum()) / inner.sum())

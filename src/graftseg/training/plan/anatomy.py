@@ -4,23 +4,23 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.inference.nesting import ancestors
+from graftseg.inference.nesting import INSIDE, OUTER_SIZE, ancestors
 from graftseg.inference.sweep.cleanup import Box, box_around, boxes, pieces
 from graftseg.scans import Geometry
 from graftseg.store.priors import ORGAN_SCATTER, USUALLY_PRESENT
 from graftseg.training.crops.coding import Coded
-
-OUTER_SIZE = 2.0
-"""A structure holds another only if it is this many times larger: a wall does not hold its cavity."""
+from graftseg.training.plan.cavities import Position, lies_as_a_cavity
 
 SPECK = 0.1
 """A piece smaller than this share of a structure's largest is not counted."""
 
 _ENCLOSED = 0.7
+_CAVITY_WIDTH = 0.4  # a label map has to leave a hole for whatever lies inside, so a narrow hole says nothing
 _ONE_PIECE = 0.95
 _LOOSE_VOXELS = 2
 _OVERLAP = 0.05  # less is two masks' disagreement about their border
@@ -105,13 +105,11 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
             beyond[axis] = np.bincount(outside, minlength=len(coded.table))
         area = (beyond / np.array(spacing_mm)[:, None]).sum(0)
         numbered, sizes = pieces(mask)
-        main = box_around(numbered == sizes.argmax() + 1)
-        assert main
         shapes.append(
             Shape(
                 voxels=int(sizes.sum()),
                 corners=_corners(box),
-                main_corners=_corners(main) + _corners(wider)[0],
+                main_corners=main_corners(numbered, sizes) + _corners(wider)[0],
                 centre=_corners(box).sum(0) / coded.codes.shape - 1,
                 faces=beyond.sum(1),
                 largest_share=sizes.max() / sizes.sum(),
@@ -123,6 +121,13 @@ def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
     return shapes
 
 
+def main_corners(numbered: NDArray[Any], sizes: NDArray[np.intp]) -> NDArray[np.float64]:
+    """The start and stop (2, 3) of the box around the largest of a mask's `pieces`."""
+    box = box_around(numbered == sizes.argmax() + 1)
+    assert box
+    return _corners(box)
+
+
 def _corners(box: Box) -> NDArray[np.float64]:
     return np.array([(side.start, side.stop) for side in box], float).T
 
@@ -130,9 +135,12 @@ def _corners(box: Box) -> NDArray[np.float64]:
 def is_organ(shapes: Sequence[Shape | None]) -> bool:
     """Whether enough cases show a structure to be nearly always there, and of much the same size."""
     sizes = [shape.voxels for shape in shapes if shape]
-    return len(sizes) >= max(_CASES_FOR_AN_ORGAN, USUALLY_PRESENT * len(shapes)) and bool(
-        np.log(sizes).std() < ORGAN_SCATTER
-    )
+    return len(sizes) >= _CASES_FOR_AN_ORGAN and is_expected(shapes) and bool(np.log(sizes).std() < ORGAN_SCATTER)
+
+
+def is_expected(shapes: Sequence[Shape | None]) -> bool:
+    """Whether a structure is nearly always there."""
+    return sum(shape is not None for shape in shapes) >= USUALLY_PRESENT * len(shapes)
 
 
 def is_single_piece(shapes: Sequence[Shape | None]) -> bool:
@@ -167,15 +175,30 @@ def keeps_together(cases: Sequence[Measured], outer: int, nested: Iterable[int])
 
 
 def enclosing(cases: Sequence[Sequence[Shape | None]], inner: int) -> int | None:
-    """The smallest structure that holds this one: by overlapping it whole, or by surrounding it."""
+    """The smallest structure that holds this one: by overlapping it whole, or by surrounding it.
+
+    A wall surrounds its cavity and does not hold it, unless its own labels include the cavity.
+    """
     seen = [(shape, case) for case in cases if (shape := case[inner])]
     if not seen:
         return None
     enclosure = np.mean([shape.enclosure[: len(case)] for shape, case in seen], 0)
     overlapped = np.mean([shape.overlap[: len(case)] == 1 for shape, case in seen], 0)
     sizes = np.median([[(s.voxels if s else 0) / shape.voxels for s in case] for shape, case in seen], 0)
-    holds = ((enclosure >= _ENCLOSED) & (sizes >= OUTER_SIZE)) | ((overlapped >= _ENCLOSED) & (sizes > 1))
+    surrounds = (enclosure >= _ENCLOSED) & (sizes >= OUTER_SIZE)
+    for outer in np.flatnonzero(surrounds).tolist():
+        surrounds[outer] = not _is_cavity([(case[inner], wall) for case in cases if (wall := case[outer])], outer)
+    holds = surrounds | ((overlapped >= _ENCLOSED) & (sizes > 1))
     return int(np.where(holds, sizes, np.inf).argmin()) if holds.any() else None
+
+
+def _is_cavity(pairs: Sequence[tuple[Shape | None, Shape]], outer: int) -> bool:
+    """`pairs` has the inner and the outer structure in each case that has the outer one, whose index is `outer`."""
+    positions = [
+        Position.of(own.main_corners, wall.main_corners) for own, wall in pairs if own and own.overlap[outer] < INSIDE
+    ]
+    is_left_out = 2 * len(positions) > len(pairs)
+    return is_left_out and is_expected([own for own, _ in pairs]) and lies_as_a_cavity(positions, _CAVITY_WIDTH)
 
 
 def overlapping(cases: Sequence[Measured], names: Sequence[str], parents: Mapping[str, str]) -> set[str]:
