@@ -10,6 +10,7 @@ import torch
 
 from graftseg.datasets import name_key
 from graftseg.errors import DataError, GraftsegError
+from graftseg.inference.hosts import hosts_in_scan
 from graftseg.inference.joining import join
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
@@ -20,7 +21,7 @@ from graftseg.inference.sweep.drawing import Drawing, OwnMasks
 from graftseg.inference.sweep.segmenting import Care
 from graftseg.inference.sweep.slicing import misfit
 from graftseg.scans import Scan
-from graftseg.store.records import Expert, family_hosts, family_parents
+from graftseg.store.records import Expert, family_parents
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,13 @@ class Predictor:
             raise DataError(f"This scan belongs to family '{route.family}', which has none of those structures.")
         values = {name: next(s.value for s in e.structures if s.name == name) for name, e in owned.items()}
         family = [self.expert] if self.expert else self.library.model.family(route.family)
-        parents, hosts = family_parents(family), family_hosts(family)
+        parents = family_parents(family)
         # Structures claim voxels in the order in which the family came by them, whoever draws them now.
         runs = [(expert, list(names)) for expert, names in groupby(owned, lambda name: owned[name].name)]
         try:
             frames = [self._draw(frame, owned, route, parents) for frame in route.frames]
+            masks = OwnMasks({name: [drawn[e.name] for drawn in frames] for name, e in owned.items()}, parents)
+            hosts = hosts_in_scan(masks, family)
             maps = [
                 join([drawn[e] for e, _ in runs], [own for _, own in runs], values, parents, hosts) for drawn in frames
             ]
@@ -119,7 +122,7 @@ class Predictor:
             {inner: outer for inner in values if (outer := _around(inner, values, parents))},
             distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
-            own_masks=OwnMasks({name: [drawn[e.name] for drawn in frames] for name, e in owned.items()}, parents),
+            own_masks=masks,
         )
 
     def _draw(
