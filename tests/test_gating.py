@@ -11,6 +11,7 @@ from variants import derive
 
 from graftseg import GraftsegError, Model
 from graftseg.networks.vit import VisionTransformer
+from graftseg.report import writing
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 GATED = BENCHMARKS / "default-minilm-gate.toml"
@@ -54,6 +55,14 @@ def test_a_gated_expert_by_name_gives_the_voxels_that_it_gave(gated, heart_scan)
     model, before = gated
     assert np.array_equal(Model(model.folder).predict(heart_scan, expert="left").mask, before)
     assert model.predict(heart_scan, structures=["myocardium"]).experts == ("left",)
+
+
+def test_the_report_has_signs_for_experts_that_share_a_pass(gated, heart_scan, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(writing, "render", lambda _, findings: seen.append(findings) or "")
+    gated[0].report(tmp_path / "report.html", heart_scan)
+    signs = seen[-1].sets[0].cases[0].signs
+    assert len(signs) == 3 and min(each.agreement for each in signs.values()) > 0.6
 
 
 def test_gated_and_plain_experts_never_build_on_each_other(gated, hearts, heart_scan, tmp_path):

@@ -19,6 +19,7 @@ from variants import derive, voxels, write_livers
 from graftseg import GraftsegError, Model
 from graftseg.inference.pictures.sections import Sections
 from graftseg.inference.predicting import Predictor
+from graftseg.inference.sweep import segmenting
 from graftseg.report import examining, reels, writing
 from graftseg.report.tsne import tsne
 from graftseg.scans import Scan
@@ -42,7 +43,7 @@ def findings(monkeypatch, tmp_path):
         seen, render = [], writing.render
         monkeypatch.setattr(writing, "render", lambda *given: seen.append(given[1]) or render(*given))
         Model(model, quiet=True).report(tmp_path / "report.html", data)
-        return seen[0]
+        return seen[-1]
 
     return find
 
@@ -112,6 +113,20 @@ def test_labels_that_the_model_does_not_know_give_signs_and_say_why(findings, ne
     (found,) = findings(ADAPTED, new_hearts).sets
     assert not found.structures and "has none of its structures" in found.notes[0]
     assert found.quality > 0.5 and all(case.sizes["blood"] > 10 and case.unit == "ml" for case in found.cases)
+
+
+def test_the_signs_judge_the_mask_that_is_shown(findings, heart_scan, monkeypatch):
+    """The network is the same each time. Only the step after it, which makes the shown mask, differs."""
+
+    def signs(change):
+        monkeypatch.setattr(segmenting, "drop_strays", lambda labels, *_: change(labels))
+        (case,) = findings(ADAPTED, heart_scan).sets[0].cases
+        return case.signs["blood"]
+
+    clean, spoilt = signs(lambda _: None), signs(lambda labels: labels[:, :14].fill(1))
+    assert clean.quality > 0.5 and clean.likeness > 0.5
+    assert spoilt.confidence < clean.confidence / 2 and spoilt.plausibility < 0.8 * clean.plausibility
+    assert signs(lambda labels: labels.fill(0)).quality == 0
 
 
 def test_an_adaptation_without_a_first_expert_is_plotted_from_the_backbone(findings, new_moles, tmp_path):

@@ -66,7 +66,9 @@ class _Examiner:
         route, result = Route([scan], {}), Result("unrecognized", scan)
         try:
             route = Predictor(self.library).route(scan)
-            result = Routed(self.library, route, len(route.matches)).predict(scan)
+            result = Routed(self.library, route, len(route.matches), probabilities=not (rubric and labels)).predict(
+                scan
+            )
             found = CaseFindings(name, result.status, result.message, _routing(route), result.experts)
         except DataError as error:
             found = CaseFindings(name, "error", str(error))
@@ -115,7 +117,7 @@ class _Examiner:
             aligner.offer(route, first_frames)
         each, unit = (1.0, "px") if scan.is_picture else (scan.geometry.voxel_ml, "ml")
         sizes = {name: int(np.count_nonzero(mask)) * each for name, mask in first_frames()}
-        return replace(found, reel=shown, signs=signs_of(route, self.library), sizes=sizes, unit=unit)
+        return replace(found, reel=shown, signs=signs_of(route, result, self.library), sizes=sizes, unit=unit)
 
 
 def _guessed_names(rubric: Rubric) -> str | None:

@@ -17,11 +17,11 @@ class Routed(Predictor):
     An expert's verdict depends on no other, so the scan need not be routed again.
     """
 
-    def __init__(self, library: Library, route: Route, count: int) -> None:
+    def __init__(self, library: Library, route: Route, count: int, probabilities: bool = False) -> None:
         cut, model = copy.copy(library), library.model  # the copy shares the loaded networks
         manifest = model.manifest.model_copy(update={"experts": model.manifest.experts[:count]})
         cut.model = replace(model, manifest=manifest, experts=model.experts[:count])
-        super().__init__(cut)
+        super().__init__(cut, probabilities=probabilities)
         self._taken = replace(route, owners=owners(route.matches[:count]), matches=route.matches[:count])
 
     def route(self, scan: Scan) -> Route:

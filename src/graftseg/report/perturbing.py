@@ -1,0 +1,59 @@
+"""A model whose networks see a changed copy of each scan: enlarged by one token, and with less contrast."""
+
+import copy
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from graftseg.inference.library import Library
+from graftseg.networks.segmenter import STRIDE, Segmenter
+from graftseg.store.records import Expert
+
+_GAMMA = 0.75
+
+
+def perturbed(library: Library) -> Library:
+    """It shares the loaded networks. All else in a prediction stays, so its masks compare with the usual ones."""
+
+    def network(expert: Expert) -> _Perturbed:
+        return _Perturbed(library.network(expert), bool(expert.plan.view.levelled_by))
+
+    changed = copy.copy(library)
+    vars(changed)["network"] = network
+    return changed
+
+
+@dataclass(frozen=True)
+class _Perturbed:
+    """Has the methods of `Segmenter` that prediction calls. Logits come back on the grid of the images.
+
+    An expert that `is_levelled` moves its organ's median to 0, and would in the changed copy too, so 0 stays.
+    """
+
+    network: Segmenter
+    is_levelled: bool
+
+    def __call__(self, images: Tensor, places: Tensor) -> Tensor:
+        return _resized(self.network(self._changed(images), _more_places(places)), *images.shape[-2:])
+
+    def encode(self, images: Tensor, places: Tensor) -> list[Tensor]:
+        return self.network.encode(self._changed(images), _more_places(places))
+
+    def decode(self, images: Tensor, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
+        logits, features = self.network.decode(self._changed(images), maps)
+        return _resized(logits, *images.shape[-2:]), features
+
+    def _changed(self, images: Tensor) -> Tensor:
+        darkest = images.amin((2, 3), keepdim=True)
+        offset = -(darkest.abs() ** _GAMMA) if self.is_levelled else darkest
+        return _resized(offset + (images - darkest) ** _GAMMA, *(side + STRIDE for side in images.shape[2:]))
+
+
+def _more_places(places: Tensor) -> Tensor:
+    return _resized(places.movedim(-1, 1), *(side + 1 for side in places.shape[1:3])).movedim(1, -1)
+
+
+def _resized(maps: Tensor, *size: int) -> Tensor:
+    resized: Tensor = F.interpolate(maps.flatten(1, -3), size, mode="bilinear")
+    return resized.reshape(*maps.shape[:-2], *size)
