@@ -205,6 +205,11 @@ def report(tmp_path_factory, clinic_data):
     return out
 
 
+def test_a_faulty_file_is_named_without_the_folders_above_its_set(report, clinic_data):
+    page = report.read_text()
+    assert "mri/imagesTr/damaged_0000.nii.gz" in page and str(clinic_data[0].parent) not in page
+
+
 @pytest.fixture(scope="module")
 def tab():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):

@@ -60,7 +60,9 @@ class _Examiner:
                     cases.append(CaseFindings(case.name, "error", str(loaded)))
                 else:
                     cases.append(self._of_case(case.name, *loaded, rubric))
-        return SetFindings(data.name, [name for name in rubric.scored if name] if rubric else (), notes, cases)
+        cases = [replace(case, message=data.without_folders(case.message)) if case.message else case for case in cases]
+        scored = [name for name in rubric.scored if name] if rubric else ()
+        return SetFindings(data.name, scored, [data.without_folders(note) for note in notes], cases)
 
     def _of_case(self, name: str, scan: Scan, labels: Labels | None, rubric: Rubric | None) -> CaseFindings:
         route, result = Route([scan], {}), Result("unrecognized", scan)

@@ -1,5 +1,7 @@
 """The data that a report is given: each path as a set of cases, with labels if it has them."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +23,20 @@ class CaseSet:
     cases: Sequence[Case]
     dataset: Dataset | None
     problems: Sequence[str]
+    path: Path
 
     @property
     def files(self) -> Iterator[Path]:
         return (file for case in self.cases for source in (*case.images, *case.labels) for file in files_of(source))
+
+    def without_folders(self, message: str) -> str:
+        """A message for the page, which is shared: it names files from the set's own folder on."""
+        place = self.path.resolve()
+        elsewhere = (file.parent for file in self.files if not file.resolve().is_relative_to(place))
+        folders = {str(folder) for folder in (self.path.parent, place.parent, *elsewhere) if folder.name}
+        for folder in sorted(folders, key=len, reverse=True):
+            message = re.sub(rf"(?<![^\s('\"]){re.escape(folder + os.sep)}", "", message)
+        return message
 
     def load(self, case: Case) -> tuple[Scan, Labels | None]:
         return self.dataset.load(case) if self.dataset else (read_scan(case.images), None)
@@ -42,9 +54,9 @@ def open_sets(paths: Sequence[Path], model: Snapshot, labels: Mapping[int, str])
         problems: list[str] = []
         dataset = gather(path, {}, 1, problems)
         if dataset and dataset.cases and dataset.structures:
-            sets.append(CaseSet(name, dataset.cases, dataset, [*problems, *dataset.notes]))
+            sets.append(CaseSet(name, dataset.cases, dataset, [*problems, *dataset.notes], path))
         else:
-            sets.append(CaseSet(name, find_unlabelled(path, structures), None, problems))
+            sets.append(CaseSet(name, find_unlabelled(path, structures), None, problems, path))
     return _named(sets, labels) if labels else sets
 
 
