@@ -1,5 +1,6 @@
 """Reading a data set in an order that makes any first part of it a fair sample."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -56,14 +57,14 @@ class Reader:
         """
         dataset = self.dataset
         spare = [] if has_given_split(dataset) else [case for case in self.cases if case in self.held_out]
-        candidates, until_s = [*self.training_cases, *spare], budget.elapsed_s + budget.share_s(_SEARCH_SHARE)
+        candidates, until_s = [*self.training_cases, *spare], time.monotonic() + budget.share_s(_SEARCH_SHARE)
         missing, first, searched = set(dataset.structures), [], 0
         for case, found in zip(candidates, read_each(dataset.labelled_in, candidates, self.threads), strict=True):
             searched += 1
             if not isinstance(found, DataError) and found & missing:  # `read` reports a bad case
                 missing -= found
                 first.append(case)
-            if not missing or (first and budget.elapsed_s > until_s):
+            if not missing or (first and time.monotonic() > until_s):
                 break
         if not first:
             problems = survey(dataset, threads=self.threads).problems
