@@ -30,7 +30,7 @@ Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda
 Threads = Annotated[int | None, Option(help="The cores to use.  [default: all that are allowed]")]
 Labels = Annotated[list[str] | None, Option("--label", metavar="VALUE=NAME", help="Name a label. Repeatable.")]
 ExpertName = Annotated[str | None, Option("--expert", metavar="E", help="Use this expert, and skip the router.")]
-NewName = Annotated[str, Option(help="The new expert's name.")]
+NewName = Annotated[str | None, Option(help="The new expert's name.  [default with --replaces E: E-2, E-3, ...]")]
 Minutes = Annotated[float | None, Option(help="Wall time for the whole command.")]
 Steps = Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")]
 Extends = Annotated[str | None, Option(metavar="E", help="Join this expert's family.")]
@@ -57,7 +57,7 @@ def _before_any_command(
 def learn(
     model: ModelFolder,
     data: Data,
-    name: NewName,
+    name: NewName = None,
     minutes: Minutes = None,
     steps: Steps = None,
     extends: Extends = None,
@@ -89,7 +89,7 @@ def learn(
 def adapt(
     model: ModelFolder,
     target: Annotated[Path, Option(metavar="IMAGES", help="Unlabelled scans. Masks among them are never read.")],
-    name: NewName,
+    name: NewName = None,
     source: Annotated[Path | None, Option(metavar="DATA", help="Labelled scans of another kind.")] = None,
     expert: Annotated[str | None, Option("--from", metavar="E", help="An expert, in place of --source.")] = None,
     minutes: Minutes = None,

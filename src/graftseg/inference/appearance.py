@@ -1,6 +1,7 @@
 """What the router knows of a scan: a few thumbnails' features, its modality and its sizes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,6 @@ _SIDE_PX = 224
 _TOKENS = 8
 _BLANK = 0.03
 SOFT_TISSUE = Window(low=-125, high=275, centre=20, spread=100)
-_RIDGE = 0.3
 _GREY = 0.02  # JPEG's tints and a scanner's coloured captions do not make a colour picture
 
 
@@ -45,11 +45,11 @@ class Traits:
         return cls(is_hounsfield(scan.pixels[0]), False, sizes)
 
 
-def thumbnails(scan: Scan) -> Tensor:
-    """(slices, 3, side, side): up to three slices, with blank borders cut off. The same for every expert."""
+def thumbnails(scan: Scan, depths: Iterable[float] = _DEPTHS) -> Tensor:
+    """(slices, 3, side, side): the slices at these shares of the scan's length, with blank borders cut off."""
     axis = acquired_axis(scan)
     count, *size = np.moveaxis(scan.pixels[0], axis, 0).shape
-    indices = sorted({int(depth * count) for depth in _DEPTHS})
+    indices = sorted({int(depth * count) for depth in depths})
     windows = (SOFT_TISSUE if not scan.is_picture and is_hounsfield(c) else None for c in scan.pixels)
     height, width = (min(side, _SIDE_PX * 3 // 2) for side in size)
     slices = normalised(scan, View(windows=tuple(windows)), axis, (height, width), indices)
@@ -66,40 +66,29 @@ def resized(images: Tensor, side_px: int) -> Tensor:
     return F.interpolate(images, (side_px, side_px), mode="bilinear", antialias=True)
 
 
-def feature(images: Tensor, encoder: VisionTransformer, method: str) -> Tensor:
-    """One vector for a scan's thumbnails, from the frozen encoder in float32."""
-    shape = encoder.architecture
-    tokens = _TOKENS if method == "spread" else min(shape.grid, 16)
-    coloured = resized(images, tokens * shape.patch_px)
-    places = even_places(tokens, tokens).expand(len(images), -1, -1, -1)
-    device = encoder.class_token.device
-    with torch.no_grad():
-        (out,) = encoder(coloured.to(device), places.to(device), [shape.blocks])
-        # Early blocks' class token says little, and its rare extremes would force a wide threshold.
-        pooled = encoder.output_norm(out[:, :1]) if method == "nearest" else F.layer_norm(out[:, 1:], out.shape[-1:])
-    return F.normalize(pooled.mean((0, 1)), dim=0).cpu()
+@dataclass(frozen=True)
+class Features:
+    """Unit vectors: one that is `pooled` over a scan's thumbnails, and one for each of those `slices`."""
+
+    pooled: Tensor
+    slices: Tensor | None
 
 
-class Supports:
-    """An expert's support features (supports, width), ready to measure distances from.
+@torch.no_grad()
+def encode(images: Tensor, encoder: VisionTransformer, method: str, pooled_block: int | None = None) -> Features:
+    """The features of a scan's thumbnails, from the frozen encoder in float32.
 
-    "nearest" is the paper's matching. "spread" measures from the supports' mean, and discounts the
-    directions in which they differ among themselves: a Mahalanobis distance with a ridge, in its dual form.
+    Both are mean tokens of the last block. Given a `pooled_block`, the pooled feature comes from there, and the
+    slices' are the class and mean tokens of the encoder's output.
     """
-
-    def __init__(self, features: Tensor, method: str) -> None:
-        self._is_spread = method == "spread"
-        self._origin = features.double().mean(0)
-        self._centred = features.double() - self._origin
-        if self._is_spread:
-            gram = self._centred @ self._centred.T
-            gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-9)
-            self._factor = torch.linalg.cholesky(gram)
-
-    def distance(self, features: Tensor) -> Tensor:
-        """How far each of `features` (scans, width) lies from them."""
-        features = features.double() - self._origin
-        if not self._is_spread:
-            return torch.cdist(features, self._centred).amin(1)
-        explained: Tensor = torch.linalg.solve_triangular(self._factor, self._centred @ features.T, upper=False)
-        return (features.square().sum(1) - explained.square().sum(0)).clamp(min=0).sqrt()
+    shape, device = encoder.architecture, encoder.class_token.device
+    side = min(shape.grid, 16) if method == "nearest" else _TOKENS
+    places = even_places(side, side).expand(len(images), -1, -1, -1).to(device)
+    taps = encoder(resized(images, side * shape.patch_px).to(device), places, [pooled_block or 0, shape.blocks])
+    # Early blocks' class token says little, and its rare extremes would force a wide threshold.
+    tokens = encoder.output_norm(taps[0][:, :1]) if method == "nearest" else F.layer_norm(taps[0][:, 1:], [shape.width])
+    slices = means = tokens.mean(1)
+    if pooled_block:
+        output = encoder.output_norm(taps[1])
+        slices = torch.cat([F.normalize(output[:, 0]), F.normalize(output[:, 1:].mean(1))], 1)
+    return Features(F.normalize(means.mean(0), dim=0).cpu(), F.normalize(slices).cpu())

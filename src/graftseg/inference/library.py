@@ -7,7 +7,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from graftseg.devices import Compute
-from graftseg.inference.appearance import Supports
+from graftseg.inference.supports import Supports
 from graftseg.inference.sweep.drawing import Drawing
 from graftseg.inference.sweep.segmenting import USUAL, Care, segment
 from graftseg.networks.cycle import Cycle
@@ -33,7 +33,7 @@ class Library:
         self.model, self.compute = model, compute
         self._tensors: dict[File, dict[str, Tensor]] = {}
         self._encoders: dict[Backbone, VisionTransformer] = {}
-        self._supports: dict[File, Supports] = {}
+        self._supports: dict[tuple[str, File], Supports] = {}
         self._networks: dict[File, Segmenter] = {}
 
     def tensors(self, file: File) -> dict[str, Tensor]:
@@ -50,9 +50,10 @@ class Library:
         return self._encoders[backbone]
 
     def supports(self, expert: Expert) -> Supports:
-        if (file := expert.acceptance.supports) not in self._supports:
-            self._supports[file] = Supports(load(self.model.read(file))["supports"], expert.recipe.router.method)
-        return self._supports[file]
+        file, key = expert.acceptance.supports, (expert.name, expert.weights)
+        if key not in self._supports:
+            self._supports[key] = Supports(self.tensors(file), expert.recipe.router.method, expert.acceptance)
+        return self._supports[key]
 
     def design(
         self,

@@ -1,6 +1,5 @@
 """From one scan to its result: route it, run the experts that are needed, and join their maps."""
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -41,9 +40,8 @@ class Route:
         """The family that takes the scan or, failing that, the nearest."""
         return (next(iter(self.owners.values())) if self.owners else self.nearest.expert).family
 
-    def precedence(self) -> tuple[bool, int, float]:
-        age = next((index for index, match in enumerate(self.matches) if match.accepts), 0)
-        return not self.owners, age, min((match.ratio for match in self.matches), default=0)
+    def precedence(self) -> tuple[bool, float]:
+        return not self.owners, min((match.ratio for match in self.matches), default=0)
 
 
 class Predictor:
@@ -73,7 +71,7 @@ class Predictor:
         self.wanted = {name_key(name) for name in structures} if structures else set(known)
 
     def route(self, scan: Scan) -> Route:
-        """A fourth axis may be channels or time. The reading that the older expert accepts is taken."""
+        """A fourth axis may be channels or time. The reading that lies nearer to an expert is taken."""
         readings = [[scan], scan.frames()] if scan.may_be_time else [[scan]]
         route = min(map(self._route, readings), key=Route.precedence)
         if self.expert and not route.owners:
@@ -86,14 +84,14 @@ class Predictor:
         if self.expert is None:
             # Frames are alike and channels are not, so a series is judged by the worst of a few.
             judged = (match_all(frames[index], self.library) for index in {0, len(frames) // 2, len(frames) - 1})
-            matches = [max(each, key=lambda match: match.distance) for each in zip(*judged, strict=True)]
+            matches = [max(each, key=lambda match: match.ratio) for each in zip(*judged, strict=True)]
             return Route(frames, owners(matches), matches)
         structures = () if misfit(frames[0], self.expert.plan.view) else self.expert.structures
         return Route(frames, {structure.name: self.expert for structure in structures})
 
     def predict(self, scan: Scan) -> Result:
         route = self.route(scan)
-        distances = {m.expert.name: round(m.ratio, 3) for m in route.matches if math.isfinite(m.distance)}
+        distances = {m.expert.name: round(m.ratio, 3) for m in route.matches if m.distance}
         if not route.owners:
             return Result("unrecognized", scan, distances=distances, message=_refusal(route))
         owned = {name: expert for name, expert in route.owners.items() if name_key(name) in self.wanted}

@@ -1,7 +1,7 @@
-"""Which family takes a scan, and which of its experts draws each structure.
+"""Which family takes a scan, and which of its experts segments each structure.
 
-An expert's verdict on a scan depends on that expert alone, and older experts come first. So no later
-expert can draw a scan away from a family, or a structure from an expert, except by `--replaces`.
+An expert's distance from a scan depends on that expert alone. The nearest family that accepts a scan takes it.
+Within the family, older experts keep their structures, except where a replacement takes them over.
 """
 
 import functools
@@ -9,91 +9,76 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from graftseg.inference.appearance import Traits, feature, thumbnails
+from graftseg.inference.appearance import Features, Traits, encode, thumbnails
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
+from graftseg.inference.supports import Distance
 from graftseg.inference.sweep.slicing import misfit
 from graftseg.scans import Scan
-from graftseg.store.records import Acceptance, Backbone, Expert, Size
-
-# The factor by which a size may fall below, and rise above, all of an expert's scans at no cost. A finer
-# scan of the same kind is ordinary; a coarser one, or one that covers more or less, hints at another protocol.
-_SLACK: dict[Size, tuple[float, float]] = {
-    "pixel": (4, 2),
-    "slice": (math.inf, 2),
-    "field_of_view": (1.25, 1.5),
-    "length": (1.25, 1.25),
-}
-_MOST_FOR_A_PART = 1.4  # a few slices of a known kind of scan are still of that kind
-_OTHER_MODALITY = 2.0
-_CLEARLY_NEARER = 0.8
+from graftseg.store.records import Expert
 
 
 @dataclass(frozen=True)
 class Match:
-    """A scan's distance from one expert: infinite where the expert cannot read it."""
+    """A scan's distance from one expert: None where the expert cannot read it."""
 
     expert: Expert
-    distance: float
+    distance: Distance | None
 
     @property
     def ratio(self) -> float:
-        return self.distance / self.expert.acceptance.threshold
+        return self.distance.ratio if self.distance else math.inf
 
     @property
     def accepts(self) -> bool:
         return self.ratio <= 1
 
+    @property
+    def is_usual(self) -> bool:
+        return self.ratio <= self.expert.acceptance.usual
+
+    def is_nearer_than(self, other: "Match", margin: float) -> bool:
+        """Whether this expert accepts the scan, and is nearer than any other that does by the factor `margin`."""
+        if not (self.distance and self.accepts):
+            return False
+        return not (other.distance and other.accepts) or self.distance.relative_to(other.distance) * margin <= 1
+
 
 def match_all(scan: Scan, library: Library) -> list[Match]:
-    """Every expert's verdict, oldest first. Experts with one encoder share one pass through it."""
+    """The scan's match with every expert, oldest first. Experts with one encoder share one pass through it."""
     traits, images = Traits.of(scan), functools.cache(lambda: thumbnails(scan))
-    features: dict[tuple[Backbone, str], Tensor] = {}
+    features: dict[object, Features] = {}
     matches = []
     for expert in library.model.experts:
         if misfit(scan, expert.plan.view):
-            matches.append(Match(expert, math.inf))
+            matches.append(Match(expert, None))
             continue
         acceptance, method = expert.acceptance, expert.recipe.router.method
-        key = acceptance.encoder, method
+        key = acceptance.encoder, acceptance.pooled_block, method == "nearest"
         if key not in features:
-            features[key] = feature(images(), library.encoder(acceptance.encoder), method)
-        looks = library.supports(expert).distance(features[key][None])
-        matches.append(Match(expert, float(looks) * penalty(traits, acceptance)))
+            features[key] = encode(images(), library.encoder(acceptance.encoder), method, acceptance.pooled_block)
+        matches.append(Match(expert, library.supports(expert).distance(features[key], traits)))
     return matches
 
 
-def penalty(traits: Traits, acceptance: Acceptance) -> float:
-    """The factor, 1 or more, by which an unusual modality or size lengthens a scan's distance."""
-    factor = 1.0
-    if acceptance.hounsfield not in (None, traits.hounsfield):
-        factor *= _OTHER_MODALITY
-    if acceptance.colour not in (None, traits.colour):
-        factor *= _OTHER_MODALITY
-    for name, size in traits.sizes_mm.items():
-        # CT runs as far along the body as the question needs, so its length says nothing of its kind.
-        if (known := acceptance.sizes_mm.get(name)) and not (name == "length" and traits.hounsfield):
-            below, above = _SLACK[name]
-            small, large = (math.sqrt(max(1, x)) for x in (known.low / size / below, size / known.high / above))
-            factor *= large * (min(small, _MOST_FOR_A_PART) if name == "length" else small)
-    return factor
-
-
-def first_to_accept(matches: Sequence[Match]) -> Match | None:
-    """The oldest expert that accepts the scan. It picks the family."""
-    return next((match for match in matches if match.accepts), None)
+def nearest_to_accept(matches: Sequence[Match]) -> Match | None:
+    """The expert whose family takes the scan. A later one has to be nearer than an earlier one by its margin."""
+    nearest = None
+    for match in (match for match in matches if match.accepts):
+        margin = match.expert.acceptance.margin
+        if nearest is None or (margin is not None and match.is_nearer_than(nearest, margin)):
+            nearest = match
+    return nearest
 
 
 def owners(matches: Sequence[Match]) -> Mapping[str, Expert]:
-    """The expert that draws each structure, in the order in which they claim voxels. Empty if none accepts."""
-    first = first_to_accept(matches)
-    if first is None:
+    """The expert that segments each structure, in the order in which they claim voxels. Empty if none accepts."""
+    nearest = nearest_to_accept(matches)
+    if nearest is None:
         return {}
-    family = [match for match in matches if match.expert.family == first.expert.family]
+    family = [match for match in matches if match.expert.family == nearest.expert.family]
     owner: dict[str, Match] = {}
-    for match in (first, *family):
+    for match in (next(match for match in family if match.accepts), *family):
         for structure in match.expert.structures:
             held = owner.setdefault(structure.name, match)
             if _takes_over(match, held, family):
@@ -102,8 +87,12 @@ def owners(matches: Sequence[Match]) -> Mapping[str, Expert]:
 
 
 def _takes_over(match: Match, held: Match, family: Sequence[Match]) -> bool:
-    if not match.accepts or (held.accepts and held.distance < _CLEARLY_NEARER * match.distance):
-        return False
+    expert = match.expert
     replaces = {member.expert.name: member.expert.replaces for member in family if member.expert.replaces}
-    newer, older = ([each.expert.name, *ancestors(each.expert.name, replaces)] for each in (match, held))
-    return len(newer) > 1 and newer[-1] == older[-1]  # both descend from one expert
+    newer, older = ([each.name, *ancestors(each.name, replaces)] for each in (expert, held.expert))
+    if len(newer) == 1 or newer[-1] != older[-1] or expert.name in older:
+        return False
+    successors = {member.expert.name for member in family if member.expert.succeeds}
+    below_fork = [name for name in older if name not in newer]
+    succeeds = expert.succeeds and expert.replaces in older and successors.issuperset(below_fork)
+    return succeeds or match.is_nearer_than(held, expert.takeover_margin)

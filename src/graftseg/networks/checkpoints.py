@@ -15,6 +15,7 @@ from graftseg.networks.vit import Pretrained
 from graftseg.paths import regular
 from graftseg.recipes import Architecture, Source
 
+_FILES = ("config.json", "model.safetensors")
 _ROLES = ("attention_norm", "query", "key", "value", "out", "ffn_norm", "ffn_in", "ffn_out")
 _ATTENTION = ("attention.attention.query", "attention.attention.key", "attention.attention.value")
 _AFTER_ATTENTION = ("attention.output.dense", "layernorm_after", "intermediate.dense", "output.dense")
@@ -71,7 +72,7 @@ _NAMINGS = {
 
 def fetch(source: Source) -> Pretrained:
     """Read a backbone from a folder or from the hub, keeping only the blocks asked for."""
-    config_file, weights_file = _locate(source, "config.json"), _locate(source, "model.safetensors")
+    config_file, weights_file = (_locate(source, file) for file in _FILES)
     try:
         config = json.loads(regular(config_file).read_bytes())
         kind = config["model_type"]
@@ -92,15 +93,26 @@ def fetch(source: Source) -> Pretrained:
         ) from error
 
 
+def is_cached(source: Source) -> bool:
+    """Whether a model from the hub can be read without the network."""
+    return all(_in_cache(source, file) for file in _FILES)
+
+
+def _in_cache(source: Source, file: str) -> Path | None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(source.name, file, revision=source.revision)
+    return Path(cached) if isinstance(cached, str) else None
+
+
 def _locate(source: Source, file: str) -> Path:
     if source.revision is None:
         return Path(source.name) / file
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    if cached := _in_cache(source, file):
+        return cached
+    from huggingface_hub import hf_hub_download
 
-    cached = try_to_load_from_cache(source.name, file, revision=source.revision)
-    if isinstance(cached, str):
-        return Path(cached)
     try:
         return Path(hf_hub_download(source.name, file, revision=source.revision))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own

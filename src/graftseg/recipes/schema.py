@@ -96,7 +96,7 @@ class Matching(Frozen):
     """
 
     supports: Annotated[int, Field(ge=2, le=1024)]
-    method: Literal["spread", "nearest"]
+    method: Literal["neighbours", "spread", "nearest"]
     backbone_blocks: PositiveInt
     encoder: Source | None = None
 

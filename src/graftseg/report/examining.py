@@ -14,7 +14,7 @@ from graftseg.inference.library import Library
 from graftseg.inference.pictures.sections import Sections
 from graftseg.inference.predicting import Predictor, Route
 from graftseg.inference.result import Result
-from graftseg.inference.routing import first_to_accept
+from graftseg.inference.routing import nearest_to_accept
 from graftseg.metrics import DEFAULT_TOLERANCE_MM, Score, dice
 from graftseg.metrics.overlap import Mask
 from graftseg.progress import Progress
@@ -134,6 +134,6 @@ def _routing(route: Route) -> Routing | None:
     readable = [match for match in route.matches if math.isfinite(match.ratio)]
     if not readable:
         return None
-    judge = (first_to_accept(readable) or route.nearest).expert
+    judge = (nearest_to_accept(readable) or route.nearest).expert
     rival = min((match.ratio for match in readable if match.expert.family != judge.family), default=None)
     return Routing({match.expert.name: match.ratio for match in readable}, judge.name, rival)

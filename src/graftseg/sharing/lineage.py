@@ -53,6 +53,7 @@ def without(gone: Expert, experts: Sequence[Expert]) -> list[Expert]:
         if expert.replaces == gone.name:
             stand_in = stand_ins[expert.family]
             changes["replaces"] = gone.replaces or (None if stand_in == expert.name else stand_in)
+            changes["succeeds"] = expert.succeeds and gone.succeeds
         if expert.adaptation and expert.adaptation.started_from == gone.name:
             changes["adaptation"] = expert.adaptation.model_copy(update={"started_from": _origin(gone)})
         if expert.family == gone.family:

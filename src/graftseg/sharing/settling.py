@@ -1,21 +1,19 @@
 """Where imported experts go: their names, their families, and their structures' names and label values.
 
-They found families of their own, and older families come first, so no scan that had a mask gets another. They
+They found families of their own, and yield to every older family, so no scan that had a mask gets another. They
 join a family only if asked to, or if it has an expert that they came with. Then they only add to its maps.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 from graftseg.datasets import name_key
 from graftseg.errors import GraftsegError
 from graftseg.inference.nesting import ancestors
-from graftseg.inference.sweep.slicing import MAX_SLICE_PX
+from graftseg.inference.sweep.slicing import MAX_SLICE_PX, reads_alike
 from graftseg.sharing.card import modality
 from graftseg.store.folder import Snapshot
-from graftseg.store.plan import View
 from graftseg.store.records import Expert, family_parents
-from graftseg.training.family.placement import MAX_NAME, check_spelling, label_values
+from graftseg.training.family.placement import check_spelling, label_values, numbered_name
 
 _LEEWAY = 3  # a family accepts scans that are larger, and less square, than any that it learned
 
@@ -60,6 +58,7 @@ def settle(
                 family=family,
                 stacks_on=tuple(names[each] for each in expert.stacks_on),
                 replaces=expert.replaces and replaceable.get(expert.replaces),
+                acceptance=expert.acceptance.model_copy(update={"margin": None}),
             )
             if origin and placed.adaptation:
                 placed = placed.revised(adaptation=placed.adaptation.model_copy(update={"started_from": names[origin]}))
@@ -77,18 +76,9 @@ def _names(wished: Sequence[str], model: Snapshot, given: str | None) -> dict[st
             raise GraftsegError(f"{model.folder} already has an expert '{given}'. Choose another --name.")
     names: dict[str, str] = {}
     for old in wished[::-1]:
-        stem = given if given and not names else old
-        numbered = (f"{stem[: MAX_NAME - len(f'-{number}')]}-{number}" for number in itertools.count(2))
-        names[old] = next(name for name in itertools.chain([stem], numbered) if name.casefold() not in taken)
+        names[old] = numbered_name(given if given and not names else old, taken)
         taken.add(names[old].casefold())
     return names
-
-
-def reads_alike(view: View, other: View) -> bool:
-    """Whether both can read the same scans."""
-    channels = {view.channels, other.channels}
-    is_alike = len(channels) == 1 or (view.is_for_pictures and channels == {1, 3})
-    return is_alike and view.is_for_pictures == other.is_for_pictures
 
 
 def _obstacle(group: Sequence[Expert], family: Sequence[Expert]) -> str | None:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 from graftseg.datasets import name_key
-from graftseg.inference.appearance import Traits
 from graftseg.inference.library import Library
-from graftseg.inference.routing import penalty
+from graftseg.inference.sweep.slicing import reads_alike
 from graftseg.sharing.card import modality
-from graftseg.sharing.settling import reads_alike
 from graftseg.store.records import Expert
 
 _WORTH_SAYING = 0.1
@@ -44,11 +43,7 @@ def _warning(expert: Expert, family: Sequence[Expert], verdict: str) -> str:
 
 def _accepted_share(expert: Expert, older: Expert, library: Library) -> float | None:
     """None where their features cannot be compared."""
-    own, theirs, method = expert.acceptance, older.acceptance, older.recipe.router.method
-    features = ((each.encoder.weights.sha256, each.encoder.architecture) for each in (own, theirs))
-    if len(set(features)) > 1 or expert.recipe.router.method != method:
+    distances = library.supports(expert).distances_from(library.supports(older))
+    if not distances or math.isnan(distances[0].own):
         return None
-    usual_mm = {name: math.sqrt(known.low * known.high) for name, known in own.sizes_mm.items()}
-    factor = penalty(Traits(bool(own.hounsfield), bool(own.colour), usual_mm), theirs)
-    looks = library.supports(older).distance(library.tensors(own.supports)["supports"])
-    return float((looks * factor <= theirs.threshold).float().mean())
+    return fmean(distance.ratio <= 1 for distance in distances)

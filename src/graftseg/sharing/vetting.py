@@ -16,7 +16,7 @@ from graftseg.datasets import name_key
 from graftseg.datasets.structures import MAX_LABEL_VALUE
 from graftseg.devices import Compute
 from graftseg.errors import GraftsegError
-from graftseg.inference.appearance import Supports, feature
+from graftseg.inference.appearance import encode
 from graftseg.inference.library import Library, build
 from graftseg.inference.sweep.slicing import MAX_SLICE_PX
 from graftseg.networks import lowrank
@@ -126,9 +126,7 @@ def check_tensors(expert: Expert, library: Library, path: Path) -> None:
         _expect(
             weights, {name: each for name, each in blank.state_dict().items() if each.is_meta or name == "gate.text"}
         )
-        supports = library.tensors(expert.acceptance.supports)
-        count = min(max(len(supports["supports"]), 1), _MOST_SUPPORTS)
-        _expect(supports, {"supports": _blank(count, expert.acceptance.encoder.architecture.width)})
+        _check_supports(expert, library.tensors(expert.acceptance.supports))
         if expert.prototypes:
             prototypes = library.tensors(expert.prototypes)
             shape = 1 + len(expert.heads), prototypes["prototypes"].shape[1], expert.recipe.decoder.widths[0]
@@ -137,6 +135,27 @@ def check_tensors(expert: Expert, library: Library, path: Path) -> None:
     except (SafetensorError, RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
         raise damaged(path, f"the tensors of '{expert.name}' do not fit it: {cause!r}") from error
+
+
+def _check_supports(expert: Expert, found: Mapping[str, Tensor]) -> None:
+    acceptance, scans = expert.acceptance, min(max(len(found["supports"]), 1), _MOST_SUPPORTS)
+    width = acceptance.encoder.architecture.width
+    if expert.recipe.router.method != "neighbours":
+        _expect(found, {"supports": _blank(scans, width)})
+        return
+    slices = min(len(found["slices"]), _MOST_SUPPORTS)
+    expected = {
+        "supports": _blank(scans, width).half(),
+        "patients": _blank(scans).long(),
+        "slices": _blank(slices, width * (2 if acceptance.pooled_block else 1)).half(),
+        "slice_patients": _blank(slices).long(),
+        "slice_scans": _blank(slices).long(),
+    }
+    _expect(found, expected)
+    members = {(scan, patient) for scan, patient in enumerate(found["patients"].tolist()) if patient >= 0}
+    grouped = set(zip(found["slice_scans"].tolist(), found["slice_patients"].tolist(), strict=True))
+    if len(members) < scans or not members <= grouped or found["slice_patients"].min() < 0:
+        raise ValueError("its supports are grouped wrongly")
 
 
 def _blank(*shape: int) -> Tensor:
@@ -158,9 +177,9 @@ def _run(expert: Expert, library: Library) -> None:
     side = _TRIAL_TOKENS * STRIDE
     places = even_places(_TRIAL_TOKENS, _TRIAL_TOKENS)[None]
     logits = library.network(expert)(torch.zeros(1, view.channels * len(view.context_mm), side, side), places)
-    looks = feature(torch.zeros(1, 3, side, side), library.encoder(acceptance.encoder), method)
-    supports = library.tensors(acceptance.supports)["supports"]
-    if not (logits.isfinite().all() and math.isfinite(Supports(supports, method).distance(looks[None]))):
+    supports, encoder = library.supports(expert), library.encoder(acceptance.encoder)
+    features = encode(torch.zeros(1, 3, side, side), encoder, method, acceptance.pooled_block)
+    if not (logits.isfinite().all() and math.isfinite(supports.distance(features, supports.traits).own)):
         raise ValueError("its output is not finite")
     if logits.ndim != 4 + view.slab:
         raise ValueError("its output does not suit its view")

@@ -7,14 +7,14 @@ So a default never changes, and a change that old files fail needs a migration.
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from graftseg.recipes import Architecture, Frozen, Recipe, Source
 from graftseg.store.plan import Plan
 from graftseg.store.priors import Prior
 from graftseg.store.signs import Adaptation
 
-FORMAT = 4
+FORMAT = 5
 FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
 
 Size = Literal["pixel", "slice", "field_of_view", "length"]
@@ -34,6 +34,11 @@ class Backbone(Frozen):
     source: Source
     architecture: Architecture
     weights: File
+
+    def first(self, blocks: int | None) -> Self:
+        """The same backbone, cut off after this many blocks if it has more."""
+        count = min(blocks or self.architecture.blocks, self.architecture.blocks)
+        return self.model_copy(update={"architecture": self.architecture.model_copy(update={"blocks": count})})
 
 
 class Structure(Frozen):
@@ -61,18 +66,36 @@ class Range(Frozen):
     high: float
 
 
-class Acceptance(Frozen):
-    """The scans that an expert takes for its own. `sizes_mm` is empty for pictures.
+class Limits(Frozen):
+    """The scans that an expert takes for its own: those within the distance `threshold` of its supports.
 
-    `hounsfield` and `colour` are set where all its scans agreed on them.
+    A scan beyond the share `usual` of that distance is marked for review. `pooled_block` is set where the pooled
+    feature comes from an earlier block than the encoder's last. `hounsfield` and `colour` are set where all its scans
+    agreed on them, and `sizes_mm` is empty for 2D images.
     """
 
     encoder: Backbone
-    supports: File
     threshold: float
     hounsfield: bool | None
     colour: bool | None
     sizes_mm: dict[Size, Range]
+    pooled_block: PositiveInt | None = None
+    usual: float = 0.8
+
+    @property
+    def pooling_encoder(self) -> Backbone:
+        """The part of the encoder that gives the pooled feature."""
+        return self.encoder.first(self.pooled_block)
+
+
+class Acceptance(Limits):
+    """To take a scan from an earlier family that accepts it, the expert has to be nearer by the factor `margin`.
+
+    With None, it never takes one.
+    """
+
+    supports: File
+    margin: Annotated[float, Field(ge=1)] | None = 1.0
 
 
 class CurvePoint(Frozen):
@@ -106,9 +129,12 @@ class Expert(Frozen):
     recipe, `stacks_on` are the experts with which it shares a pass. `prototypes` holds class means of its
     decoder's features (1 + heads, examples, width), the background's first. Zeros fill the unused places.
     `licence` has the terms under which it was imported.
+
+    A replacement that `succeeds` its expert takes over from it on all scans. Otherwise it takes over on those where
+    its distance, times `takeover_margin`, is the shorter one.
     """
 
-    format: Literal[1, 2, 3, 4] = 4
+    format: Literal[1, 2, 3, 4, 5] = 5
     name: str
     family: str
     stacks_on: tuple[str, ...]
@@ -126,6 +152,8 @@ class Expert(Frozen):
     prototypes: File | None = None
     adaptation: Adaptation | None = None
     licence: str | None = None
+    succeeds: bool = False
+    takeover_margin: PositiveFloat = 0.8
 
     def revised(self, **changes: object) -> Self:
         """A record to be written anew. It will have all of today's fields, and so today's format."""
@@ -153,7 +181,7 @@ class Expert(Frozen):
 class Manifest(Frozen):
     """`model.json`: the experts' records, oldest first."""
 
-    format: Literal[1, 2, 3, 4] = 4
+    format: Literal[1, 2, 3, 4, 5] = 5
     experts: tuple[File, ...] = ()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from graftseg.errors import GraftsegError
 from graftseg.inference.library import Library
 from graftseg.networks import text
-from graftseg.networks.checkpoints import fetch
+from graftseg.networks.checkpoints import fetch, is_cached
 from graftseg.networks.vit import Pretrained
 from graftseg.recipes import Recipe, Source, load_recipe
 from graftseg.store.records import Backbone, Expert
@@ -23,8 +23,7 @@ class Foundation:
     pretrained: Pretrained
 
     def first(self, blocks: int | None) -> "Foundation":
-        cut = self.pretrained.first(blocks)
-        return Foundation(self.record.model_copy(update={"architecture": cut.architecture}), cut)
+        return Foundation(self.record.first(blocks), self.pretrained.first(blocks))
 
 
 def recipe_for(given: Path | None, replaces: Expert | None) -> Recipe:
@@ -36,10 +35,13 @@ def recipe_for(given: Path | None, replaces: Expert | None) -> Recipe:
         # The paper's rates suit its own way of adapting, and no other.
         was_cycled = replaces.recipe.adaptation and replaces.recipe.adaptation.cycle
         changed = ("name", "schedule", "adaptation") if was_cycled else ("adaptation",)
-        return replaces.recipe.model_copy(update={part: getattr(recipe, part) for part in changed})
-    recipe = without_paths(recipe)
-    for part in ("backbone", "updates", "decoder", "router", "gate"):
-        if getattr(recipe, part) != getattr(replaces.recipe, part):
+        router = replaces.recipe.router
+        if router.method == "spread":
+            router = router.model_copy(update={"method": recipe.router.method})
+        changes = {part: getattr(recipe, part) for part in changed}
+        return replaces.recipe.model_copy(update=changes | {"router": router})
+    for part in ("backbone", "updates", "decoder", "gate"):
+        if getattr(without_paths(recipe), part) != getattr(replaces.recipe, part):
             raise GraftsegError(
                 f"The new expert starts from the weights of '{replaces.name}', so the recipe cannot change [{part}]."
             )
@@ -51,8 +53,10 @@ def foundations(
 ) -> tuple[Foundation, Foundation]:
     """The backbone, and the router's encoder. Where they are one network, they share one file."""
     if replaces:
-        backbone, encoder = replaces.backbone, replaces.acceptance.encoder
-        return Foundation(backbone, library.pretrained(backbone)), Foundation(encoder, library.pretrained(encoder))
+        backbone, source = _stored(replaces.backbone, library), recipe.router.encoder
+        if source and _anonymous(source) != replaces.recipe.router.encoder:
+            return backbone, _obtain(source, library, writer)
+        return backbone, _stored(replaces.acceptance.pooling_encoder, library)
     blocks, router_blocks = recipe.backbone.blocks, recipe.router.backbone_blocks
     depth = blocks if recipe.router.encoder else blocks and max(blocks, router_blocks)
     whole = _obtain(recipe.backbone.model_copy(update={"blocks": depth}), library, writer)
@@ -66,6 +70,18 @@ def foundations(
     return whole.first(blocks), router
 
 
+def whole_encoder(
+    encoder: Foundation, recipe: Recipe, start: Expert | None, library: Library, writer: Writer
+) -> Foundation:
+    """The router's encoder with all of its blocks, if they can be had without the network. Otherwise as it is."""
+    if start and start.acceptance.pooled_block and start.acceptance.pooling_encoder == encoder.record:
+        return _stored(start.acceptance.encoder, library)
+    source = encoder.record.source if start else recipe.router.encoder or recipe.backbone
+    source = source.model_copy(update={"blocks": None})
+    is_at_hand = (_find(source, library) or is_cached(source)) if source.revision else not start
+    return _obtain(source, library, writer) if is_at_hand else encoder
+
+
 def gate_text(recipe: Recipe, names: Sequence[str], replaces: Expert | None, library: Library) -> Tensor | None:
     """The text vector of an expert with a gate. A replacement keeps the one that its weights were trained with."""
     if replaces:
@@ -75,11 +91,19 @@ def gate_text(recipe: Recipe, names: Sequence[str], replaces: Expert | None, lib
 
 def _obtain(source: Source, library: Library, writer: Writer) -> Foundation:
     """A fetched backbone is staged into the model, which then needs neither hub nor folder again."""
-    records = (record for e in library.model.experts for record in e.backbones)
-    if stored := [record for record in records if source.revision and record.source == source]:
-        whole = max(stored, key=lambda record: record.architecture.blocks)
-        return Foundation(whole, library.pretrained(whole))
+    if stored := _find(source, library):
+        return _stored(stored, library)
     return stage_backbone(_anonymous(source), fetch(source), writer)
+
+
+def _find(source: Source, library: Library) -> Backbone | None:
+    records = (record for expert in library.model.experts for record in expert.backbones)
+    stored = [record for record in records if source.revision and record.source == source]
+    return max(stored, key=lambda record: record.architecture.blocks, default=None)
+
+
+def _stored(record: Backbone, library: Library) -> Foundation:
+    return Foundation(record, library.pretrained(record))
 
 
 def stage_backbone(source: Source, pretrained: Pretrained, writer: Writer) -> Foundation:

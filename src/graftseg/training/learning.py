@@ -25,7 +25,7 @@ from graftseg.training.crops.planting import find_lesions
 from graftseg.training.family.guiding import Guides
 from graftseg.training.family.heads import describe_heads
 from graftseg.training.family.kinship import Kinship
-from graftseg.training.family.placement import check_name, place
+from graftseg.training.family.placement import latest_in_line, name_for, place
 from graftseg.training.fitting import Blueprint
 from graftseg.training.foundation import gate_text, recipe_for
 from graftseg.training.objectives.supervised import Supervised
@@ -41,7 +41,7 @@ class Lesson:
     """What was asked for. `labels` names structures by their value in the masks."""
 
     data: Path
-    name: str
+    name: str | None
     budget: Budget
     recipe: Path | None
     extends: str | None
@@ -52,10 +52,10 @@ class Lesson:
 
 
 def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) -> Expert:
-    check_name(library.model, lesson.name)
+    name = name_for(library.model, lesson.name, lesson.replaces)
     if lesson.extends and lesson.replaces:
         raise GraftsegError("Give --extends or --replaces, not both.")
-    replaces = None if lesson.replaces is None else library.model.expert(lesson.replaces)
+    replaces = None if lesson.replaces is None else latest_in_line(library.model, lesson.replaces)
     recipe = recipe_for(lesson.recipe, replaces)
     if recipe.adaptation and recipe.adaptation.cycle:
         raise GraftsegError(f"The recipe '{recipe.name}' is for `adapt`. Leave --recipe out, or choose another.")
@@ -63,15 +63,17 @@ def learn(lesson: Lesson, library: Library, writer: Writer, progress: Progress) 
     reader = Reader.open(lesson.data, lesson.labels, library.compute.threads)
     reader = reader.with_labelled_structures(lesson.budget, progress)
     job = lesson.budget, lesson.extends, lesson.replaces, lesson.seed, recipe, reader.identity
-    checkpoint = Checkpoint(lesson.name, job, library, progress)
+    checkpoint = Checkpoint(name, job, library, progress)
     with checkpoint.kept_if_interrupted():
-        expert = _learned(lesson, recipe, reader, checkpoint, library, writer, progress)
+        expert = _learned(lesson, name, replaces, recipe, reader, checkpoint, library, writer, progress)
         writer.commit(expert)
     return expert
 
 
 def _learned(
     lesson: Lesson,
+    name: str,
+    replaces: Expert | None,
     recipe: Recipe,
     reader: Reader,
     checkpoint: Checkpoint,
@@ -79,8 +81,9 @@ def _learned(
     writer: Writer,
     progress: Progress,
 ) -> Expert:
-    model, compute, name, dataset = library.model, library.compute, lesson.name, reader.dataset
-    extends, replaces = (None if given is None else model.expert(given) for given in (lesson.extends, lesson.replaces))
+    model, compute, dataset = library.model, library.compute, reader.dataset
+    extends = None if lesson.extends is None else model.expert(lesson.extends)
+    newcomer = Newcomer.of(name, replaces, recipe, len(reader.cases), library, writer)
     budget = with_length(lesson.budget, len(dataset.structures), len(reader.cases), compute)
     verdicts: list[list[Match]] = []
 
@@ -88,13 +91,13 @@ def _learned(
         if (relative := extends or replaces) and (reason := misfit(scan, relative.plan.view)):
             raise GraftsegError(f"{case.images[0]}: cannot join the family of '{relative.name}', since {reason}.")
         verdicts.append(match_all(scan, library))
+        newcomer.calibration.add(case, scan, case.patient)
 
     prints = first_look(reader, lesson.budget, judge)
-    placement = place(model, name, dataset.structures, verdicts, extends, replaces)
+    placement = place(library, name, dataset.structures, verdicts, newcomer.calibration, extends, replaces)
     if replaces:
         reader.check_numbering(placement.names, replaces, library)
-    newcomer = Newcomer.of(name, placement.family, replaces, recipe, library, writer)
-    stacks_on = newcomer.stacks_on
+    stacks_on = newcomer.stacks_on(placement.family)
     # Under a gate, an expert goes on from the one before, with which it has to share its view.
     start = replaces or (model.expert(stacks_on[-1]) if recipe.gate and stacks_on else None)
     cases, looked, earlier = len(reader.training_cases), list(prints.values()), start.plan if start else None
@@ -110,7 +113,7 @@ def _learned(
     names = [*placement.names, *(guide.name for guide in guides.structures)]
 
     def study(case: Case, scan: Scan, coded: Coded) -> Coded:
-        newcomer.calibration.add(scan, case.patient)
+        newcomer.calibration.add(case, scan, case.patient)
         if case not in reader.held_out:
             kinship.add(case, scan, coded)
         return guides.add(scan, coded, is_wanted=case not in reader.held_out)
@@ -138,4 +141,6 @@ def _learned(
     heads = describe_heads(dataset.structures, placement, guides.structures, prepared, parents)
     scored, dice = validation.run(blueprint.frozen(fitted.weights), heads, parents, compute, objective.seconds_per_px)
     training = fitted.record(len(prepared.training), len(prepared.held_out), scored, dice)
-    return newcomer.record(fitted, training, heads, parents, kinship.hosts(), objective.memory.entries, replaces)
+    return newcomer.record(
+        placement, fitted, training, heads, parents, kinship.hosts(), objective.memory.entries, replaces
+    )

@@ -2,46 +2,50 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from safetensors.torch import save
 from torch import Tensor
 
 from graftseg.inference.library import Library
-from graftseg.networks.vit import VisionTransformer
 from graftseg.recipes import Recipe
-from graftseg.store.records import Backbone, Expert, File, Structure, Training
+from graftseg.store.records import Acceptance, Expert, File, Structure, Training
 from graftseg.store.writing import Writer
 from graftseg.training.family.calibration import Calibration
-from graftseg.training.family.placement import stack_for
+from graftseg.training.family.comparison import margin_for
+from graftseg.training.family.placement import Placement, stack_for
 from graftseg.training.fitting import Fitted
-from graftseg.training.foundation import Foundation, foundations, without_paths
+from graftseg.training.foundation import Foundation, foundations, whole_encoder, without_paths
 
 
 @dataclass(frozen=True)
 class Newcomer:
-    """What is settled before training. `start` is the expert whose weights it takes over, and with them its terms."""
+    """What is settled before any scan is read. `start` is the expert whose weights and licence it takes over."""
 
     name: str
-    family: str
     start: Expert | None
     recipe: Recipe
-    stacks_on: tuple[str, ...]
     backbone: Foundation
-    encoder: Backbone
     calibration: Calibration
+    library: Library
     writer: Writer
 
     @classmethod
-    def of(cls, name: str, family: str, start: Expert | None, recipe: Recipe, library: Library, writer: Writer) -> Self:
+    def of(cls, name: str, start: Expert | None, recipe: Recipe, cases: int, library: Library, writer: Writer) -> Self:
         backbone, encoder = foundations(recipe, start, library, writer)
-        stored = without_paths(recipe)
-        stacks_on = start.stacks_on if start else stack_for(library.model, stored, backbone.record, family)
-        calibration = Calibration(VisionTransformer(encoder.pretrained).to(library.compute.device), recipe.router)
-        return cls(name, family, start, stored, stacks_on, backbone, encoder.record, calibration, writer)
+        whole = partial(whole_encoder, encoder, recipe, start, library, writer)
+        calibration = Calibration(encoder, whole, recipe.router, cases, library.compute.device)
+        return cls(name, start, without_paths(recipe), backbone, calibration, library, writer)
+
+    def stacks_on(self, family: str) -> tuple[str, ...]:
+        if self.start:
+            return self.start.stacks_on
+        return stack_for(self.library.model, self.recipe, self.backbone.record, family)
 
     def record(
         self,
+        placement: Placement,
         fitted: Fitted,
         training: Training,
         heads: Sequence[Structure],
@@ -50,22 +54,29 @@ class Newcomer:
         prototypes: Tensor,
         replaces: Expert | None,
     ) -> Expert:
-        supports = self._staged("-supports", {"supports": self.calibration.supports})
+        supports, plan = self.calibration.supports(), fitted.blueprint.plan
+        acceptance = Acceptance(
+            **dict(supports.limits),
+            supports=self._staged("-supports", supports.tensors),
+            margin=margin_for(supports, plan.view, placement.family, self.library),
+        )
         return Expert(
             name=self.name,
-            family=self.family,
-            stacks_on=self.stacks_on,
+            family=placement.family,
+            stacks_on=self.stacks_on(placement.family),
             replaces=replaces.name if replaces else None,
+            succeeds=placement.succeeds,
+            takeover_margin=1.0,
             structures=tuple(head for head in heads if not head.is_guide),
             guides=tuple(head for head in heads if head.is_guide),
             parents=parents,
             hosts=hosts,
             recipe=self.recipe,
-            plan=fitted.blueprint.plan,
+            plan=plan,
             backbone=self.backbone.record,
             weights=self._staged("", fitted.weights),
             prototypes=self._staged("-prototypes", {"prototypes": prototypes}),
-            acceptance=self.calibration.acceptance(self.encoder, supports),
+            acceptance=acceptance,
             training=training,
             licence=self.start.licence if self.start else None,
         )

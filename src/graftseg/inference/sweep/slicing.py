@@ -71,6 +71,13 @@ def misfit(scan: Scan, view: View) -> str | None:
     return None
 
 
+def reads_alike(view: View, other: View) -> bool:
+    """Whether experts with these views can read the same scans."""
+    channels = {view.channels, other.channels}
+    is_alike = len(channels) == 1 or (view.is_for_pictures and channels == {1, 3})
+    return is_alike and view.is_for_pictures == other.is_for_pictures
+
+
 def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float32]:
     """A fixed, even sample of the values: enough for percentiles at any size of scan."""
     flat = values.reshape(-1)

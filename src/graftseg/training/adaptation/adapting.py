@@ -26,7 +26,7 @@ from graftseg.training.budget import Budget
 from graftseg.training.checkpoint import Checkpoint, stamp
 from graftseg.training.crops.cache import SliceCache
 from graftseg.training.family.kinship import Kinship
-from graftseg.training.family.placement import check_name, place
+from graftseg.training.family.placement import latest_in_line, name_for, place
 from graftseg.training.fitting import Blueprint, fit
 from graftseg.training.foundation import recipe_for
 from graftseg.training.plan.planning import with_length
@@ -43,7 +43,7 @@ class Request:
     source: Path | None
     expert: str | None
     target: Path
-    name: str
+    name: str | None
     budget: Budget
     recipe: Path | None
     replaces: str | None
@@ -53,8 +53,9 @@ class Request:
 
 def adapt(request: Request, library: Library, writer: Writer, progress: Progress) -> Expert:
     model = library.model
-    check_name(model, request.name)
-    expert, replaces = (None if given is None else model.expert(given) for given in (request.expert, request.replaces))
+    name = name_for(model, request.name, request.replaces)
+    expert = None if request.expert is None else model.expert(request.expert)
+    replaces = None if request.replaces is None else latest_in_line(model, request.replaces)
     recipe = recipe_for(request.recipe, expert or replaces)
     assert recipe.adaptation
     if recipe.gate or recipe.draws_slabs:
@@ -71,15 +72,16 @@ def adapt(request: Request, library: Library, writer: Writer, progress: Progress
     target = Target.open(request.target, [s.name for s in origin.structures if s.name], library)
     images = stamp(source for case in target.cases for source in case.images)
     job = request.budget, request.replaces, request.seed, recipe, origin.identity, images
-    checkpoint = Checkpoint(request.name, job, library, progress)
+    checkpoint = Checkpoint(name, job, library, progress)
     with checkpoint.kept_if_interrupted():
-        adapted = _adapted(request, recipe, origin, replaces, target, checkpoint, writer, progress)
+        adapted = _adapted(request, name, recipe, origin, replaces, target, checkpoint, writer, progress)
         writer.commit(adapted)
     return adapted
 
 
 def _adapted(
     request: Request,
+    name: str,
     recipe: Recipe,
     origin: Origin,
     replaces: Expert | None,
@@ -88,15 +90,18 @@ def _adapted(
     writer: Writer,
     progress: Progress,
 ) -> Expert:
-    library, name, start, settings = target.library, request.name, origin.start, recipe.adaptation
-    model, compute = library.model, library.compute
+    library, start, settings = target.library, origin.start, recipe.adaptation
+    compute = library.compute
     assert settings
     budget = with_length(request.budget, 3 * len(origin.structures), len(target.cases), compute)
-    glimpses = target.first_look(request.budget)
+    newcomer = Newcomer.of(name, start, recipe, len(target.cases), library, writer)
+    glimpses = target.first_look(request.budget, newcomer.calibration)
     verdicts = [each.verdict for each in glimpses]
     replaces = handing_over(start, replaces, glimpses)
-    placement = place(model, name, origin.structures, verdicts, None, replaces)
-    newcomer = Newcomer.of(name, placement.family, start, recipe, library, writer)
+    placement = place(
+        library, name, origin.structures, verdicts, newcomer.calibration, None, replaces, bool(request.replaces)
+    )
+    stacks_on = newcomer.stacks_on(placement.family)
     kinship = Kinship(placement, library, budget)
     setting = Setting(recipe, placement, kinship, glimpses, budget, request.budget, request.seed, library, progress)
     progress.say(*placement.notes)
@@ -109,7 +114,7 @@ def _adapted(
         with SliceCache(plan.view, np.random.default_rng(request.seed)) as cache:
             entries = target.prepare(cache, len(heads), newcomer.calibration, request.budget, progress)
             budget = checkpoint.resume(names, budget, request.budget)
-            design = library.design(newcomer.backbone.pretrained, newcomer.stacks_on, recipe, plan, len(heads), None)
+            design = library.design(newcomer.backbone.pretrained, stacks_on, recipe, plan, len(heads), None)
             blueprint = Blueprint(recipe, plan, design, names, known.parents, request.seed, compute)
             proposer, rng = Proposer(plan.view, heads, known.parents, compute), np.random.default_rng([request.seed, 1])
             judge = Judge(cache, entries, proposer)
@@ -136,5 +141,7 @@ def _adapted(
     for note in kinship.notes(parents):
         progress.say(note)
     training, replaced = fitted.record(len(source.entries) if source else 0), replaces if placement.relatives else start
-    expert = newcomer.record(fitted, training, heads, parents, kinship.hosts(), judgement.prototypes, replaced)
+    expert = newcomer.record(
+        placement, fitted, training, heads, parents, kinship.hosts(), judgement.prototypes, replaced
+    )
     return expert.revised(adaptation=adaptation)

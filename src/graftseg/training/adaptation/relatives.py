@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from graftseg.errors import GraftsegError
 from graftseg.inference.sweep.segmenting import segment
 from graftseg.networks.segmenter import Segmenter
@@ -25,7 +23,7 @@ def handing_over(start: Expert | None, replaces: Expert | None, glimpses: Sequen
     """
     if replaces:
         for each in glimpses:
-            if np.isinf(next(match.distance for match in each.verdict if match.expert.name == replaces.name)):
+            if not next(match.distance for match in each.verdict if match.expert.name == replaces.name):
                 raise GraftsegError(f"{each.case.images[0]}: '{replaces.name}' cannot read this scan, or hand it over.")
         return replaces
     takers = {match.expert.family for each in glimpses for match in each.verdict if match.accepts}

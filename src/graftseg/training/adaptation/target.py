@@ -64,12 +64,13 @@ class Target:
             else:
                 yield case, replace(scan, may_be_time=False)
 
-    def first_look(self, budget: Budget) -> list[Glimpse]:
+    def first_look(self, budget: Budget, calibration: Calibration) -> list[Glimpse]:
         glimpses: list[Glimpse] = []
         problems: list[str] = []
         until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
         for case, scan in self.scans(problems):
             hounsfield = tuple(not scan.is_picture and is_hounsfield(channel) for channel in scan.pixels)
+            calibration.add(case, scan, case.patient)
             verdict = match_all(scan, self.library)
             glimpses.append(Glimpse(case, scan.geometry, scan.is_picture, acquired_axis(scan), hounsfield, verdict))
             if not problems and len(glimpses) >= (_LEAST_CASES if budget.elapsed_s > until_s else _FIRST_LOOK_CASES):
@@ -92,7 +93,7 @@ class Target:
                     problems.append(f"{case.images[0]}: does not fit the plan made from the other scans: {reason}.")
                 if problems:  # the rest are read only to list them all
                     continue
-                calibration.add(scan, case.patient)
+                calibration.add(case, scan, case.patient)
                 thinned = _thinned(scan, cache.view)
                 entries.append(cache.add(thinned, Coded.unknown(thinned.geometry.shape, structures)))
                 read.add(case)

@@ -1,30 +1,38 @@
 """Where a new expert goes: its family, what it stacks on, and its structures' names and label values."""
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from graftseg import datasets
 from graftseg.datasets import name_key
 from graftseg.errors import GraftsegError
-from graftseg.inference.routing import Match, first_to_accept, owners
+from graftseg.inference.library import Library
+from graftseg.inference.routing import Match, nearest_to_accept, owners
 from graftseg.recipes import Recipe
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Backbone, Expert
+from graftseg.training.family.calibration import Calibration
+from graftseg.training.family.comparison import is_same_source
 
 MAX_NAME = 64
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`relatives` are the family's earlier experts. `names` and `values` follow the data's structures."""
+    """`relatives` are the family's earlier experts. `names` and `values` follow the data's structures.
+
+    A replacement `succeeds` its expert if their scans are alike, and otherwise serves those that are nearer to it.
+    """
 
     family: str
     relatives: tuple[Expert, ...]
     names: tuple[str, ...]
     values: tuple[int, ...]
     notes: tuple[str, ...]
+    succeeds: bool = False
 
     @property
     def known(self) -> set[str]:
@@ -45,18 +53,49 @@ def check_name(model: Snapshot, name: str) -> None:
         )
 
 
+def latest_in_line(model: Snapshot, name: str) -> Expert:
+    """The expert that `--replaces name` means: the last of its successors, or of those that are numbered after it."""
+    first = latest = model.expert(name)
+    for expert in model.family(first.family):
+        is_numbered = re.fullmatch(rf"{re.escape(first.name)}-\d+", expert.name)
+        if expert.replaces == latest.name and (expert.succeeds or is_numbered):
+            latest = expert
+    return latest
+
+
+def numbered_name(stem: str, taken: Container[str]) -> str:
+    """`stem` or else `stem-2`, `stem-3` and so on: the first that is not `taken`, which is in lower case."""
+    numbered = (f"{stem[: MAX_NAME - len(f'-{number}')]}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([stem], numbered) if name.casefold() not in taken)
+
+
+def name_for(model: Snapshot, name: str | None, replaces: str | None) -> str:
+    """The new expert's name. Without one, a replacement of `heart` or of `heart-2` is the next of that series."""
+    if name is None:
+        if replaces is None:
+            raise GraftsegError("Give the new expert a --name. Only one that --replaces another needs none.")
+        replaced = model.expert(replaces)
+        stem = re.sub(r"-\d+$", "", replaced.name) if replaced.replaces else replaced.name
+        return numbered_name(stem, {stem.casefold(), *(expert.name.casefold() for expert in model.experts)})
+    check_name(model, name)
+    return name
+
+
 def place(
-    model: Snapshot,
+    library: Library,
     name: str,
     structures: Sequence[datasets.Structure],
     verdicts: Sequence[Sequence[Match]],
+    calibration: Calibration,
     extends: Expert | None,
     replaces: Expert | None,
+    may_succeed: bool = True,
 ) -> Placement:
-    """`verdicts` are the model's matches for a sample of the new scans."""
-    taken = Counter(first.expert.family for matches in verdicts if (first := first_to_accept(matches)))
+    """`verdicts` are the model's matches for a sample of the new scans, which `calibration` has seen too."""
+    model = library.model
+    taken = Counter(nearest.expert.family for matches in verdicts if (nearest := nearest_to_accept(matches)))
     chosen = extends or replaces
-    family = chosen.family if chosen else next((f for f, n in taken.items() if 2 * n > len(verdicts)), name)
+    family = chosen.family if chosen else _alike_family(library, verdicts, calibration) or name
     relatives = model.family(family)
     known = {name_key(s.name): s for expert in relatives for s in expert.structures}
     names = [_name(structure, name, len(structures), replaces) for structure in structures]
@@ -69,19 +108,48 @@ def place(
             f"Family '{family}' already takes these scans and has all their structures, so no mask would "
             f"change. To hand them to a new expert, add --replaces {holder.name}."
         )
-    notes = [f"'{name}' {'joins' if relatives else 'founds'} family '{family}'."]
+    notes = [
+        f"'{name}' joins family '{family}'."
+        if relatives
+        else f"These scans are a new kind: '{name}' starts its own family."
+    ]
     notes += [
-        f"Family '{other}' accepts {count} of {len(verdicts)} sampled scans. Such scans stay with it; "
-        f"--expert {name} overrides that."
+        f"Family '{other}' accepts {count} of {len(verdicts)} sampled scans too. Each scan goes to the nearer family."
         for other, count in taken.items()
         if other != family
     ]
+    succeeds = False
+    if replaces:
+        is_accepted = _accepts_most(verdicts, {replaces.name})
+        succeeds = may_succeed and is_same_source(calibration.supports(), library.supports(replaces), is_accepted)
+        notes.append(
+            f"These scans are like those of '{replaces.name}', so '{name}' succeeds it on all scans."
+            if succeeds
+            else f"'{name}' takes over from '{replaces.name}' only on scans that are nearer to these than to its own."
+        )
     shared = [each for each in names if name_key(each) in known]
     if shared and not replaces:
         notes.append(f"Earlier experts keep {', '.join(shared)} on the scans that they accept.")
     wished = {each: structure.value for each, structure in zip(names, structures, strict=True)}
     values = label_values(wished, {s.name: s.value for s in known.values()})
-    return Placement(family, relatives, tuple(names), values, tuple(notes))
+    return Placement(family, relatives, tuple(names), values, tuple(notes), succeeds)
+
+
+def _alike_family(library: Library, verdicts: Sequence[Sequence[Match]], calibration: Calibration) -> str | None:
+    """The nearest family that accepts most of the new scans, and most of whose scans the new expert would accept."""
+    nearest = Counter(match.expert.family for matches in verdicts if (match := nearest_to_accept(matches)))
+    for family in sorted({match.expert.family: 0 for match in verdicts[0]}, key=lambda family: -nearest[family]):
+        experts = library.model.family(family)
+        if _accepts_most(verdicts, {expert.name for expert in experts}):
+            shares = (calibration.accepted_share(library.supports(expert)) for expert in experts)
+            if any(share is None or share > 0.5 for share in shares):
+                return family
+    return None
+
+
+def _accepts_most(verdicts: Sequence[Sequence[Match]], experts: Container[str]) -> bool:
+    accepted = sum(any(match.accepts for match in matches if match.expert.name in experts) for matches in verdicts)
+    return 2 * accepted > len(verdicts)
 
 
 def stack_for(model: Snapshot, recipe: Recipe, backbone: Backbone, family: str) -> tuple[str, ...]:
