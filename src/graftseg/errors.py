@@ -44,9 +44,13 @@ class TrainingError(GraftsegError):
     """Training ran, and gave nothing fit to store."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 def explain(error: Exception) -> str:
     """One line about an error that is no `GraftsegError`."""
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+    if is_out_of_memory(error):
         return "out of memory. Close other programs, crop or split large scans, or use a machine with more memory."
     what = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".")
     return printable(f"unexpected {what}. Set {TRACEBACK}=1 for the traceback.")

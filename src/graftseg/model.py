@@ -18,7 +18,9 @@ from graftseg.team import ALONE, Team
 from graftseg.training.budget import Budget
 
 if TYPE_CHECKING:
+    from nibabel.spatialimages import SpatialImage
     from numpy.typing import ArrayLike
+    from SimpleITK import Image
 
     from graftseg.datasets import Survey
     from graftseg.devices import Compute
@@ -79,12 +81,14 @@ class Model:
         recipe: Location | None = None,
         labels: Mapping[int, str] | None = None,
         seed: int = 0,
+        force: bool = False,
         started: float | None = None,
     ) -> Expert:
         """Add an expert for the labelled scans in `data`, and return its record.
 
         `minutes` is the wall time of the whole call, counted from `started` (a `time.monotonic()`) if that
         is given. `steps` with `seed` repeats exactly. `labels` names structures by their value in the masks.
+        A run that learned nothing raises `GraftsegError` and is not stored, unless `force`.
         """
         budget = Budget(minutes, steps, started or time.monotonic())
         _check_seed(seed)
@@ -92,7 +96,7 @@ class Model:
         from graftseg.training.assignment import follow
         from graftseg.training.learning import Lesson, learn
 
-        lesson = Lesson(Path(data), name, budget, _path(recipe), extends, replaces, labels or {}, seed)
+        lesson = Lesson(Path(data), name, budget, _path(recipe), extends, replaces, labels or {}, seed, force)
         if not self._team.is_leader:
             with self._compute.in_use():
                 return follow(self._compute)
@@ -171,7 +175,7 @@ class Model:
 
     def predict(
         self,
-        scan: Location | Sequence[Location] | ArrayLike,
+        scan: Location | Sequence[Location] | SpatialImage | Image | ArrayLike,
         spacing_mm: Sequence[float] | None = None,
         *,
         affine: ArrayLike | None = None,
@@ -180,23 +184,23 @@ class Model:
         quality: str = "fast",
         probabilities: bool = False,
     ) -> Result:
-        """Segment one scan: a file, a DICOM series' folder or files, a list of its channels' files, or an array.
+        """Segment one scan: a file, a DICOM series' folder or files, a list of its channels' files, a nibabel or
+        SimpleITK image, or an array.
 
         An array is a picture (H, W) or (H, W, C) or, given `spacing_mm` or `affine`, a volume (X, Y, Z) or
         (X, Y, Z, C) in nibabel's order. `expert` bypasses the router, and `structures` limits the map. The `quality`
         "best" averages several looks at the scan. With `probabilities`, the result has `probability(name)`.
         """
         from graftseg.inference.predicting import Predictor
-        from graftseg.scans import Scan, read_scan
+        from graftseg.scans import Scan, read_scan, scan_of_image
 
-        if files := _paths(scan):
-            if spacing_mm is not None or affine is not None:
-                raise DataError(
-                    f"{files[0]}: a file has its own geometry. Give spacing_mm or affine only with an array."
-                )
-            loaded = read_scan(files)
-        else:
+        files = _paths(scan)
+        loaded = read_scan(files) if files else scan_of_image(scan)
+        if loaded is None:
             loaded = Scan.from_array(scan, spacing_mm, affine=affine)  # type: ignore[arg-type]
+        elif spacing_mm is not None or affine is not None:
+            what = f"{files[0]}: a file" if files else "An image"
+            raise DataError(f"{what} has its own geometry. Give spacing_mm or affine only with an array.")
         with self._computing() as library:
             return Predictor(library, expert, structures, quality, probabilities).predict(loaded)
 

@@ -45,7 +45,7 @@ def _card(card: dict[str, Any]) -> None:
         [(each["name"], each["label"], each["validation_dice"]) for each in card["structures"]],
     )
     say(f"scans: {card['modality']}, {card['channels']} channel(s)")
-    say(f"trained: {card['training_cases']} cases, scored on {card['scored_cases']} more, recipe {card['recipe']}")
+    say(f"trained: {card['training_cases']} cases, scored on {card['scored_cases']} held out, recipe {card['recipe']}")
     if adaptation:
         say(f"adapted: to {adaptation['scans']} scans, {adaptation['verdict']} (quality {adaptation['quality']:.2f})")
     say(f"backbone: {backbone['name']}" + (f" at {backbone['revision'][:12]}" if backbone["revision"] else ""))

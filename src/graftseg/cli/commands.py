@@ -65,6 +65,7 @@ def learn(
     recipe: Annotated[str | None, Option(help="default, large, setr-moe, swin-moe, or a TOML file.")] = None,
     label: Labels = None,
     seed: int = 0,
+    force: Annotated[bool, Option("--force", help="Store the expert even if it learned nothing.")] = False,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
@@ -79,6 +80,7 @@ def learn(
         recipe=recipe,
         labels=_names(label),
         seed=seed,
+        force=force,
         started=_started(),
     )
     if Team.launched().is_leader:

@@ -39,10 +39,14 @@ def learned(expert: Expert) -> None:
         ("structure", "label", "validation Dice"),
         [(s.name, s.value, training.validation_dice.get(s.name)) for s in expert.structures],
     )
-    if training.held_out_cases:
-        say(f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed.")
-    else:
+    if not training.held_out_cases:
         say("No case was held out for validation.")
+        return
+    scored = f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed"
+    if training.scored_step:
+        say(f"{scored}, with the weights of step {training.scored_step}. Those cases then taught too.")
+    else:
+        say(f"{scored}, with the final weights.")
 
 
 def adapted(expert: Expert) -> None:

@@ -42,7 +42,7 @@ class Traits:
         sizes: dict[Size, float] = {"pixel": pixel, "field_of_view": pixel * math.sqrt(math.prod(shape))}
         if count > 1:
             sizes |= {"slice": gap, "length": gap * count}
-        return cls(is_hounsfield(scan.pixels[0]), False, sizes)
+        return cls(is_hounsfield(scan), False, sizes)
 
 
 def thumbnails(scan: Scan, depths: Iterable[float] = _DEPTHS) -> Tensor:
@@ -50,7 +50,7 @@ def thumbnails(scan: Scan, depths: Iterable[float] = _DEPTHS) -> Tensor:
     axis = acquired_axis(scan)
     count, *size = np.moveaxis(scan.pixels[0], axis, 0).shape
     indices = sorted({int(depth * count) for depth in depths})
-    windows = (SOFT_TISSUE if not scan.is_picture and is_hounsfield(c) else None for c in scan.pixels)
+    windows = (SOFT_TISSUE if is_hounsfield(scan, c) else None for c in range(len(scan.pixels)))
     height, width = (min(side, _SIDE_PX * 3 // 2) for side in size)
     slices = normalised(scan, View(windows=tuple(windows)), axis, (height, width), indices)
     peaks = slices.amax((0, 1))

@@ -1,35 +1,50 @@
 """From one scan to its result: route it, run the experts that are needed, and join their maps."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
-import torch
 
 from graftseg.datasets import name_key
-from graftseg.errors import DataError, GraftsegError
+from graftseg.errors import DataError, GraftsegError, is_out_of_memory
+from graftseg.inference.appearance import Traits
 from graftseg.inference.hosts import hosts_in_scan
 from graftseg.inference.joining import join
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
-from graftseg.inference.passes import passes
+from graftseg.inference.passes import Pass, passes
+from graftseg.inference.reorienting import AS_STORED, Turn, best_oriented, turned_samples
 from graftseg.inference.result import Result
+from graftseg.inference.review import Review
+from graftseg.inference.reviewing import reasons
 from graftseg.inference.routing import Match, match_all, owners
 from graftseg.inference.sweep.drawing import Drawing, OwnMasks
 from graftseg.inference.sweep.segmenting import Care
-from graftseg.inference.sweep.slicing import misfit
+from graftseg.inference.sweep.slicing import looks_like_hounsfield, misfit
 from graftseg.scans import Scan
-from graftseg.store.records import Expert, family_parents
+from graftseg.store.records import Expert, family_parents, organ_priors
+
+_CLEARLY_NEARER = 0.8
+_FARTHEST_TURNED = 2.0  # no other orientation brings a scan in from further out
 
 
 @dataclass(frozen=True)
 class Route:
-    """Who draws each structure, on which `frames`. No `owners`: no expert accepts the scan."""
+    """Who draws each structure, on which `frames`. No `owners`: no expert accepts the scan.
+
+    The `matches` are those of the frames under `turn`.
+    """
 
     frames: Sequence[Scan]
     owners: Mapping[str, Expert]
     matches: Sequence[Match] = ()
+    turn: Turn = AS_STORED
+
+    @property
+    def is_usual(self) -> bool:
+        return any(match.is_usual for match in self.matches if match.expert.family == self.family)
 
     @property
     def nearest(self) -> Match:
@@ -78,7 +93,21 @@ class Predictor:
             raise DataError(
                 f"Expert '{self.expert.name}' cannot read this scan: {misfit(scan, self.expert.plan.view)}."
             )
-        return route
+        return route if self.expert or route.is_usual or scan.is_picture else self._turned(route)
+
+    def _turned(self, route: Route) -> Route:
+        """The route in another orientation, if the scan is then an ordinary one, and clearly nearer an expert."""
+        scan, nearest = route.frames[0], route.nearest
+        if nearest.ratio > _FARTHEST_TURNED:
+            return route
+        traits = Traits.of(scan)
+        samples = turned_samples(scan, nearest.expert)
+        ratios = {turn: min(m.ratio for m in match_all(sample, self.library, traits)) for turn, sample in samples}
+        turn = min(ratios, key=ratios.__getitem__)
+        if turn == AS_STORED:
+            return route
+        turned = replace(self._route([turn.apply(frame) for frame in route.frames]), frames=route.frames, turn=turn)
+        return turned if turned.is_usual and turned.nearest.ratio < _CLEARLY_NEARER * nearest.ratio else route
 
     def _route(self, frames: Sequence[Scan]) -> Route:
         if self.expert is None:
@@ -103,13 +132,15 @@ class Predictor:
         # Structures claim voxels in the order in which the family came by them, whoever draws them now.
         runs = [(expert, list(names)) for expert, names in groupby(owned, lambda name: owned[name].name)]
         try:
-            frames = [self._draw(frame, owned, route, parents) for frame in route.frames]
+            turn, frames = self._draw(owned, route, parents)
             masks = OwnMasks({name: [drawn[e.name] for drawn in frames] for name, e in owned.items()}, parents)
             hosts = hosts_in_scan(masks, family)
             maps = [
                 join([drawn[e] for e, _ in runs], [own for _, own in runs], values, parents, hosts) for drawn in frames
             ]
-        except (MemoryError, torch.OutOfMemoryError) as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
         return Result(
             "ok",
@@ -121,20 +152,50 @@ class Predictor:
             distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
             own_masks=masks,
+            review=_review(route, turn, owned, frames),
         )
 
     def _draw(
-        self, scan: Scan, owned: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
-    ) -> dict[str, Drawing]:
-        """By the name of each expert that is needed."""
+        self, owned: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
+    ) -> tuple[Turn, list[dict[str, Drawing]]]:
+        """The orientation that the anatomy shows and, for each frame, the drawing of each expert that is needed."""
         serving = {expert.name for expert in route.owners.values()}
         # A replacement has no say on the scans that it leaves to others.
         present = [expert for expert in self.candidates if not expert.replaces or expert.name in serving]
-        drawings: dict[str, Drawing] = {}
-        for each in passes(list({expert.name: expert for expert in owned.values()}.values()), present):
-            drawing = each.draw(scan, route.owners, parents, self.library, self.care)
-            drawings |= {member.name: drawing for member in each.members}
-        return drawings
+        needed = passes(list({expert.name: expert for expert in owned.values()}.values()), present)
+
+        def draw(one: Pass, scan: Scan) -> Drawing:
+            return one.draw(scan, route.owners, parents, self.library, self.care)
+
+        judge = next((one for one in needed if organ_priors(one.members[0].heads, parents)), needed[0])
+        turn, first = best_oriented(route.frames[0], route.turn, judge.members[0], partial(draw, judge))
+        frames: list[dict[str, Drawing]] = []
+        for frame in route.frames:
+            turned = turn.apply(frame)
+            drawings: dict[str, Drawing] = {}
+            for one in needed:
+                drawing = first if one is judge and not frames else draw(one, turned)
+                drawing = drawing if turn == AS_STORED else drawing.moved(turn.undo)
+                drawings |= {member.name: drawing for member in one.members}
+            frames.append(drawings)
+        return turn, frames
+
+
+def _review(
+    route: Route, turn: Turn, owned: Mapping[str, Expert], frames: Sequence[Mapping[str, Drawing]]
+) -> tuple[Review, ...]:
+    found = [Review(reason="reoriented")] * (turn != AS_STORED)
+    if route.matches:
+        is_unusual = not route.is_usual and turn == route.turn
+    else:  # an expert was chosen, so only the modality is known
+        is_hounsfield = Traits.of(route.frames[0]).hounsfield
+        is_unusual = any(expert.acceptance.hounsfield not in (None, is_hounsfield) for expert in owned.values())
+    found += [Review(reason="unusual_scan")] * is_unusual
+    for name, expert in owned.items():
+        found += [
+            Review(structure=name, reason=r) for frame in frames for r in reasons(name, expert, frame[expert.name])
+        ]
+    return tuple(dict.fromkeys(found))
 
 
 def _around(name: str, shown: Container[str], parents: Mapping[str, str]) -> str | None:
@@ -149,7 +210,22 @@ def _refusal(route: Route) -> str:
             f"No expert can read this scan, even with --expert. The nearest family is '{expert.family}', "
             f"and {reason}. Learn scans of this kind first."
         )
-    return (
-        f"Unlike every scan that this model has learned. The nearest family is '{expert.family}', at "
-        f"{nearest.ratio:.2f} times the distance that it accepts. To use it anyway: --expert {expert.name}"
+    scan, readers = route.frames[0], [match.expert for match in route.matches if match.distance]
+    hints = []
+    if (ct := next((e for e in readers if e.acceptance.hounsfield), None)) and not looks_like_hounsfield(
+        scan.pixels[0]
+    ):
+        hints.append(
+            f"Its values, from {scan.pixels[0].min():g} to {scan.pixels[0].max():g}, are not Hounsfield units (HU), "
+            f"which family '{ct.family}' needs. If it is a CT, export it again in HU, with its slope and intercept."
+        )
+    if not (scan.is_picture or scan.native.is_placed):
+        hints.append("It has no orientation of its own: for an array, give `affine` in place of `spacing_mm`.")
+    return " ".join(
+        [
+            f"Unlike every scan that this model has learned. The nearest family is '{expert.family}', at "
+            f"{nearest.ratio:.2f} times the distance that it accepts.",
+            *hints,
+            f"To use it anyway: --expert {expert.name}",
+        ]
     )

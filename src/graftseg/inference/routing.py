@@ -44,9 +44,12 @@ class Match:
         return not (other.distance and other.accepts) or self.distance.relative_to(other.distance) * margin <= 1
 
 
-def match_all(scan: Scan, library: Library) -> list[Match]:
-    """The scan's match with every expert, oldest first. Experts with one encoder share one pass through it."""
-    traits, images = Traits.of(scan), functools.cache(lambda: thumbnails(scan))
+def match_all(scan: Scan, library: Library, traits: Traits | None = None) -> list[Match]:
+    """The scan's match with every expert, oldest first. Experts with one encoder share one pass through it.
+
+    `traits` are those of the whole scan, where this is a sample of its slices.
+    """
+    traits, images = traits or Traits.of(scan), functools.cache(lambda: thumbnails(scan))
     features: dict[object, Features] = {}
     matches = []
     for expert in library.model.experts:

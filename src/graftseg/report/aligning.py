@@ -118,7 +118,7 @@ class Aligner:
             # The channels differ only where grey pictures stand beside colour ones.
             windows = (self._start.plan.view.windows * own.channels)[: own.channels]
         elif not is_target:
-            windows = (SOFT_TISSUE if not scan.is_picture and is_hounsfield(scan.pixels[0]) else None,) * own.channels
+            windows = (SOFT_TISSUE if is_hounsfield(scan) else None,) * own.channels
         return own.model_copy(update={"slice_axis": axis, "windows": windows})
 
     @torch.no_grad()

@@ -21,8 +21,7 @@ class NativeGrid:
     `shape` is that of one label map in the input's axis order, and `affine` maps those indices to world
     millimetres. `header` belongs to the format that read it. `is_placed` is false where the input gives no
     position; `second_affine` is a position that it gives, or that ITK gives it, besides the one in use.
-    `has_rows` means that I and J are
-    the columns and rows of a picture, as in DICOM.
+    `has_rows` means that I and J are the columns and rows of a picture, as in DICOM, whose `modality` it keeps too.
 
     Where the input's array is not indexed as its affine is, as in SimpleITK, `array_axes` is the order in which it
     has I, J, K and the frames, and `array_shape` is the shape of one label map in it.
@@ -38,6 +37,7 @@ class NativeGrid:
     has_rows: bool = False
     array_axes: tuple[int, ...] = (0, 1, 2, 3)
     array_shape: tuple[int, ...] | None = None
+    modality: str | None = None
 
     @classmethod
     def of_picture(cls, height: int, width: int, header: object = None) -> "NativeGrid":

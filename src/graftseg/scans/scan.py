@@ -32,6 +32,11 @@ class Scan:
     def is_picture(self) -> bool:
         return self.native.is_picture
 
+    @property
+    def modality(self) -> str | None:
+        """DICOM's code for it, such as "CT" or "MR". None where the input does not say."""
+        return self.native.modality
+
     @classmethod
     def from_raster(cls, raster: Raster, source: object) -> "Scan":
         """Take a file's values as intensities. `source` names it in messages."""
@@ -60,7 +65,8 @@ class Scan:
         check_size("The array", values.shape, MAX_VOXELS)
         if spacing_mm is None and affine is None:
             return cls.from_raster(picture_raster(values), "The array")
-        return cls.from_raster(_volume_raster(values, _volume_affine(spacing_mm, affine)), "The array")
+        raster = _volume_raster(values, _volume_affine(spacing_mm, affine), is_placed=affine is not None)
+        return cls.from_raster(raster, "The array")
 
     def frames(self) -> list["Scan"]:
         """One single-channel scan for each entry of a fourth axis that could be time; else this scan."""
@@ -139,9 +145,9 @@ def _volume_affine(spacing_mm: Sequence[float] | None, affine: ArrayLike | None)
     return np.diag([*steps.tolist(), 1.0])
 
 
-def _volume_raster(values: NDArray[Any], affine: Affine) -> Raster:
+def _volume_raster(values: NDArray[Any], affine: Affine, is_placed: bool) -> Raster:
     if values.ndim not in (3, 4):
         raise DataError(f"The array has shape {values.shape}. A volume is (X, Y, Z) or (X, Y, Z, C).")
-    native = NativeGrid(values.shape[:3], affine, Orientation.nearest(affine))
+    native = NativeGrid(values.shape[:3], affine, Orientation.nearest(affine), is_placed=is_placed)
     channels = native.orientation.inward(values.reshape(*native.shape, -1))
     return Raster(channels, native, may_be_time=len(channels) > 1)

@@ -125,6 +125,7 @@ def _among(expert: Expert, family: Sequence[Expert]) -> Expert:
         guides=tuple(guide.model_copy(update={"name": name(guide.name)}) for guide in expert.guides),
         parents={name(inner): name(outer) for inner, outer in expert.parents.items()},
         hosts={name(i): tuple(map(name, outers)) for i, outers in expert.hosts.items() if name(i) not in known},
+        doubtful=tuple(map(name, expert.doubtful)),
         plan=plan.model_copy(update={"view": view, "augmentation": augmentation}),
         training=expert.training.model_copy(update={"validation_dice": keyed(expert.training.validation_dice)}),
         adaptation=adaptation and adaptation.model_copy(update={"signs": keyed(adaptation.signs)}),

@@ -1,5 +1,9 @@
 """The plan: what was derived from an expert's data and budget. Prediction needs only its `view`."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from graftseg.recipes import Frozen
 
 
@@ -39,7 +43,8 @@ class View(Frozen):
     apart, or adjacent, and the rest are interpolated. Chances are blurred across slices by a Gaussian of
     `smoothing_mm`, and a voxel is labelled where they pass `threshold`. Once the organ `levelled_by` is located,
     its median is taken off the scan, so that a lesion is judged against its own organ. Drawn slices that are at most
-    `sharing_mm` apart share the backbone's work.
+    `sharing_mm` apart share the backbone's work. `content_share` is how much of their area the 2D training images
+    filled, within any blank border.
     """
 
     windows: tuple[Window | None, ...]
@@ -55,6 +60,7 @@ class View(Frozen):
     threshold: float = 0.5
     levelled_by: str | None = None
     sharing_mm: float = 0.0
+    content_share: Annotated[float, Field(gt=0, le=1)] | None = None
 
     @property
     def is_for_pictures(self) -> bool:
@@ -80,7 +86,10 @@ class Augmentation(Frozen):
 
 
 class Plan(Frozen):
-    """One of `minutes` and `steps` is the budget. `focus` is the share of crops centred on a structure."""
+    """One of `minutes` and `steps` is the budget. `focus` is the share of crops centred on a structure.
+
+    `negatives` is the share that come from parts of 2D images without any structure.
+    """
 
     view: View
     crop_px: int
@@ -90,6 +99,7 @@ class Plan(Frozen):
     minutes: float | None
     steps: int | None
     decoder_layers: int = 1
+    negatives: float = 0.0
 
     def describe(self) -> str:
         view = self.view

@@ -4,7 +4,7 @@ A record of an earlier format is one of today's whose newer fields have their de
 So a default never changes, and a change that old files fail needs a migration.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -106,7 +106,10 @@ class CurvePoint(Frozen):
 
 
 class Training(Frozen):
-    """How the expert came about. `validation_dice` is over `scored_cases` whole held-out scans."""
+    """How the expert came about. `validation_dice` is over `scored_cases` whole held-out scans.
+
+    They were scored after `scored_step` and trained on from there or, with None, scored at the end.
+    """
 
     release: str
     compute: str
@@ -119,6 +122,7 @@ class Training(Frozen):
     scored_cases: int
     validation_dice: dict[str, float]
     curve: tuple[CurvePoint, ...]
+    scored_step: int | None = None
 
 
 class Expert(Frozen):
@@ -128,7 +132,8 @@ class Expert(Frozen):
     `guides` are earlier experts' structures that this one finds only to look inside them. With a gate in its
     recipe, `stacks_on` are the experts with which it shares a pass. `prototypes` holds class means of its
     decoder's features (1 + heads, examples, width), the background's first. Zeros fill the unused places.
-    `licence` has the terms under which it was imported.
+    `licence` has the terms under which it was imported. `doubtful` are the structures that it was not shown to have
+    learned.
 
     A replacement that `succeeds` its expert takes over from it on all scans. Otherwise it takes over on those where
     its distance, times `takeover_margin`, is the shorter one.
@@ -152,6 +157,7 @@ class Expert(Frozen):
     prototypes: File | None = None
     adaptation: Adaptation | None = None
     licence: str | None = None
+    doubtful: tuple[str, ...] = ()
     succeeds: bool = False
     takeover_margin: PositiveFloat = 0.8
 
@@ -183,6 +189,12 @@ class Manifest(Frozen):
 
     format: Literal[1, 2, 3, 4, 5] = 5
     experts: tuple[File, ...] = ()
+
+
+def organ_priors(heads: Sequence[Structure], parents: Mapping[str, str]) -> dict[str, Prior]:
+    """The priors of the structures that lie in no other, and that nearly every case has at much the same size."""
+    names = {head.name for head in heads}
+    return {h.name: h.prior for h in heads if h.prior and h.prior.is_organ and parents.get(h.name) not in names}
 
 
 def family_parents(family: Sequence[Expert]) -> dict[str, str]:

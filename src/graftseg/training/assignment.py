@@ -19,21 +19,28 @@ from graftseg.training.crops.cache import Entry, SliceCache
 from graftseg.training.crops.planting import Lesion
 from graftseg.training.crops.sampling import Sampler, covering
 from graftseg.training.fitting import Blueprint, Fitted, fit
+from graftseg.training.loop import Course
 from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.validation import Validation
 
 _VALIDATION_CROPS = 24
 _VALIDATION_SLABS = 6
+_JOINING = 0.3, 0.75
+_STORING_S = 2.0
 
 
 @dataclass(frozen=True)
 class Assignment:
     """All that a member needs besides the cache, so that only the leader reads the data and the model.
 
-    Training goes on from the `weights` of the expert `start`, if there is one.
+    Training goes on from the `weights` of the expert `start`, if there is one. The `spare` cases are held out at
+    first, for at least `least_steps`. They are then scored, and teach for the rest of the time.
     """
 
     blueprint: Blueprint
     entries: Sequence[Entry]
+    spare: Sequence[Entry]
+    least_steps: int
     lesions: Sequence[Lesion]
     start: Expert | None
     weights: Mapping[str, Tensor] | None
@@ -41,23 +48,49 @@ class Assignment:
     budget: Budget
     checkpoint: Checkpoint
 
-    def train(
-        self, cache: SliceCache, held_out: Sequence[Entry], reserve_s: Callable[[float], float], update: Update
-    ) -> tuple[Fitted, Supervised]:
-        """`reserve_s` takes the network's seconds for a pixel. The plan's batch is split among the members."""
+    def train(self, cache: SliceCache, validation: Validation | None, update: Update) -> tuple[Fitted, Supervised]:
+        """Only the leader has a `validation`. The plan's batch is split among the members."""
         blueprint, plan, compute = self.blueprint, self.blueprint.plan, self.blueprint.compute
         cache.share(compute.team)
         rng, covers = np.random.default_rng([blueprint.seed, 1]), covering(blueprint.names, blueprint.parents)
-        own = math.ceil(plan.batch / compute.team.size)
+        own, held_out = math.ceil(plan.batch / compute.team.size), validation.held_out if validation else []
         plain = plan.model_copy(update={"augmentation": augmentation.NONE})
         checker = Sampler(cache, held_out, covers, plain, rng, self.lesions, compute.device)
         count = math.ceil((_VALIDATION_SLABS if plan.view.slab else _VALIDATION_CROPS) / own)
         crops = [checker.batch(own) for _ in range(count) if held_out]
-        sampler = Sampler(cache, self.entries, covers, plan, rng, self.lesions, compute.device)
+        # The spare cases come late, so they are sampled twice as often.
+        first, later = (
+            Sampler(cache, [*self.entries, *spare], covers, plan, rng, self.lesions, compute.device)
+            for spare in ((), 2 * [*self.spare])
+        )
         network = blueprint.trainable(self.start, self.weights)
-        objective = self.objective(network, blueprint.recipe.objective, compute, lambda: sampler.batch(own), crops)
-        reserve = lambda: reserve_s(objective.seconds_per_px)  # noqa: E731
-        return fit(blueprint, objective, rng, self.budget, reserve, self.checkpoint, update), objective
+        objective = self.objective(network, blueprint.recipe.objective, compute, lambda: first.batch(own), crops)
+
+        def score(step: int) -> tuple[int, int, dict[str, float]]:
+            if not (validation and held_out):
+                return step, 0, {}
+            if not objective.seconds_per_px:
+                network.eval()
+                objective.validate()
+            return step, *validation.run(network.own_weights(), objective.seconds_per_px)
+
+        def before_step(course: Course) -> None:
+            if self.spare and course.done >= self._joining and course.step >= self.least_steps:
+                course.scores = course.scores or score(course.step)
+                objective.draw, objective.held_out = lambda: later.batch(own), ()
+
+        def reserve_s() -> float:
+            is_due = validation and objective.held_out and not self.spare
+            return _STORING_S + (validation.reserve_s(objective.seconds_per_px) if validation and is_due else 0)
+
+        fitted = fit(blueprint, objective, rng, self.budget, reserve_s, self.checkpoint, update, before_step)
+        return replace(fitted, scores=fitted.scores or score(fitted.curve[-1].step)), objective
+
+    @property
+    def _joining(self) -> float:
+        """The share of training after which the spare cases join: the sooner, the larger their part of the data."""
+        cases = sum(not entry.is_negative for entry in self.entries) + len(self.spare)
+        return float(np.clip(1 - 4 * len(self.spare) / cases, *_JOINING))
 
 
 def follow(compute: Compute) -> Expert:
@@ -66,6 +99,6 @@ def follow(compute: Compute) -> Expert:
     assignment = replace(given, blueprint=replace(given.blueprint, compute=compute))
     # Training diverges for all members at once, and the leader then says so.
     with SliceCache(given.blueprint.plan.view, np.random.default_rng(0)) as cache, suppress(TrainingError):
-        assignment.train(cache, (), lambda _: 0, lambda *_: None)
+        assignment.train(cache, None, lambda *_: None)
     learned: Expert = compute.team.receive()
     return learned

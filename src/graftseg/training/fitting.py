@@ -60,8 +60,10 @@ class Fitted:
     weights: dict[str, Tensor]
     parameters: int
     curve: tuple[CurvePoint, ...]
+    scores: tuple[int, int, dict[str, float]] | None
 
-    def record(self, cases: int, held_out: int = 0, scored: int = 0, dice: Mapping[str, float] = {}) -> Training:
+    def record(self, cases: int, held_out: int = 0) -> Training:
+        step, scored, dice = self.scores or (0, 0, {})
         return Training(
             release=version("graftseg"),
             compute=str(self.blueprint.compute),
@@ -74,6 +76,7 @@ class Fitted:
             scored_cases=scored,
             validation_dice=dict(dice),
             curve=self.curve,
+            scored_step=step if 0 < step < self.curve[-1].step else None,
         )
 
 
@@ -85,6 +88,7 @@ def fit(
     reserve_s: Callable[[], float],
     checkpoint: checkpoints.Checkpoint,
     update: Update,
+    before_step: Callable[[Course], None] = lambda _: None,
 ) -> Fitted:
     """Train for what is left of the budget, less `reserve_s()`. `rng` is the one that draws the crops."""
     network, course = objective.network, Course()
@@ -96,7 +100,11 @@ def fit(
         rng.bit_generator.state = saved["rng"]
         torch.set_rng_state(saved["torch_rng"])
         course = Course(
-            saved["step"], saved["done"], [*map(CurvePoint.model_validate, saved["curve"])], saved["losses"]
+            saved["step"],
+            saved["done"],
+            [*map(CurvePoint.model_validate, saved["curve"])],
+            saved["losses"],
+            saved["scores"],
         )
 
     team = blueprint.compute.team
@@ -124,9 +132,9 @@ def fit(
                 }
             )
 
-    train(objective, optimizer, course, budget, reserve_s, after_step)
+    train(objective, optimizer, course, budget, reserve_s, lambda: before_step(course), after_step)
     weights = network.own_weights()
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise TrainingError("Training diverged at its last step, and nothing was stored. Lower the recipe's rates.")
     parameters = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
-    return Fitted(blueprint, budget, weights, parameters, tuple(course.curve))
+    return Fitted(blueprint, budget, weights, parameters, tuple(course.curve), course.scores)

@@ -28,6 +28,7 @@ from graftseg.training.family.kinship import Kinship
 from graftseg.training.family.placement import latest_in_line, name_for, place
 from graftseg.training.fitting import Blueprint
 from graftseg.training.foundation import gate_text, recipe_for
+from graftseg.training.label_check import STEPS_TO_TELL, LabelCheck
 from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.plan.planning import make_plan, with_anatomy, with_length
 from graftseg.training.preparation import first_look, prepare
@@ -38,7 +39,10 @@ from graftseg.training.validation import Validation
 
 @dataclass(frozen=True)
 class Lesson:
-    """What was asked for. `labels` names structures by their value in the masks."""
+    """What was asked for. `labels` names structures by their value in the masks.
+
+    With `force`, an expert that learned nothing is stored all the same.
+    """
 
     data: Path
     name: str | None
@@ -48,6 +52,7 @@ class Lesson:
     replaces: str | None
     labels: Mapping[int, str]
     seed: int
+    force: bool = False
     objective: Callable[..., Supervised] = Supervised
 
 
@@ -113,13 +118,13 @@ def _learned(
     names = [*placement.names, *(guide.name for guide in guides.structures)]
 
     def study(case: Case, scan: Scan, coded: Coded) -> Coded:
-        newcomer.calibration.add(case, scan, case.patient)
-        if case not in reader.held_out:
+        if reader.teaches(case):
+            newcomer.calibration.add(case, scan, case.patient)
             kinship.add(case, scan, coded)
-        return guides.add(scan, coded, is_wanted=case not in reader.held_out)
+        return guides.add(scan, coded, is_wanted=reader.teaches(case))
 
     with SliceCache(plan.view, np.random.default_rng(lesson.seed), compute.team.neighbours) as cache:
-        prepared = prepare(reader, cache, lesson.budget, progress, study)
+        prepared = prepare(reader, cache, lesson.budget, progress, study, newcomer.calibration.add_part)
         budget = checkpoint.resume(names, budget, lesson.budget)
         parents = kinship.parents(prepared.measured, guides.parents)
         lesions = find_lesions(prepared.training, prepared.measured, names, parents)
@@ -130,17 +135,30 @@ def _learned(
         design = library.design(newcomer.backbone.pretrained, stacks_on, recipe, plan, len(names), vector)
         blueprint = Blueprint(recipe, plan, design, names, parents, lesson.seed, compute)
         weights = library.tensors(start.weights) if start else None
+        heads = describe_heads(dataset.structures, placement, guides.structures, prepared, parents)
+        labels = LabelCheck.of(cache, [*prepared.training, *prepared.spare])
+        # Where the labels are in doubt, the held-out score decides, and must not be taken too soon.
+        entries, least_steps = [*prepared.training, *prepared.negatives], 0 if labels.follow_images else STEPS_TO_TELL
         assignment = Assignment(
-            blueprint, prepared.training, lesions, start, weights, lesson.objective, budget, checkpoint
+            blueprint,
+            entries,
+            prepared.spare,
+            least_steps,
+            lesions,
+            start,
+            weights,
+            lesson.objective,
+            budget,
+            checkpoint,
         )
-        validation = Validation(dataset, prepared.held_out, plan.view, budget)
+        validation = Validation(dataset, prepared.held_out, heads, blueprint, budget)
         with progress.task(f"Learning {name}") as update:
-            held_out = list(prepared.held_out.values())
-            fitted, objective = compute.team.send(assignment).train(cache, held_out, validation.reserve_s, update)
+            fitted, objective = compute.team.send(assignment).train(cache, validation, update)
 
-    heads = describe_heads(dataset.structures, placement, guides.structures, prepared, parents)
-    scored, dice = validation.run(blueprint.frozen(fitted.weights), heads, parents, compute, objective.seconds_per_px)
-    training = fitted.record(len(prepared.training), len(prepared.held_out), scored, dice)
-    return newcomer.record(
-        placement, fitted, training, heads, parents, kinship.hosts(), objective.memory.entries, replaces
-    )
+    training = fitted.record(len(prepared.training), len(prepared.held_out))
+    if training.scored_step:
+        training = training.model_copy(update={"cases": len(prepared.training) + len(prepared.spare)})
+    doubtful = labels.doubtful(placement.names, training, lesson.force)
+    prototypes = objective.memory.entries
+    expert = newcomer.record(placement, fitted, training, heads, parents, kinship.hosts(), prototypes, replaces)
+    return expert.revised(doubtful=doubtful)

@@ -18,12 +18,16 @@ _STEPS_BETWEEN = 40  # so that validation stays a small part of a short run
 
 @dataclass
 class Course:
-    """How far training has come. `done` is the share of the work, and `losses` are those since the curve's end."""
+    """How far training has come. `done` is the share of the work, and `losses` are those since the curve's end.
+
+    `scores` are the step at which held-out cases were scored, their number, and each structure's Dice.
+    """
 
     step: int = 0
     done: float = 0.0
     curve: list[CurvePoint] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    scores: tuple[int, int, dict[str, float]] | None = None
 
     def __str__(self) -> str:
         loss = f"  loss {self.curve[-1].loss:.3f}" if self.curve else ""
@@ -37,6 +41,7 @@ def train(
     course: Course,
     budget: Budget,
     reserve_s: Callable[[], float],
+    before_step: Callable[[], None],
     after_step: Callable[[], None],
 ) -> None:
     """Go on with the `course` until the steps are done, or until only `reserve_s()` of the budget is left.
@@ -49,6 +54,7 @@ def train(
     began_s, before, team = budget.elapsed_s, course.done, objective.compute.team
     loss_at = shared_loss(objective) if team.size > 1 else objective.loss
     while course.done < 1:
+        before_step()
         network.train()
         for norm in norms:  # quick to follow at first, and a long average once the weights settle
             norm.momentum = max(4 / (course.step + 4), 0.02)

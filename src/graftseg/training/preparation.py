@@ -1,7 +1,10 @@
 """The two passes over the data before training: a first look for the plan, then the cache."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from graftseg.datasets import Case, Labels
 from graftseg.errors import DataError, GraftsegError
@@ -11,6 +14,7 @@ from graftseg.scans import Scan
 from graftseg.training.budget import Budget
 from graftseg.training.crops.cache import Entry, SliceCache
 from graftseg.training.crops.coding import Coded
+from graftseg.training.crops.negatives import negative_crop
 from graftseg.training.plan.anatomy import Measured, measure
 from graftseg.training.plan.fingerprint import Fingerprint
 from graftseg.training.reading import Reader
@@ -18,6 +22,7 @@ from graftseg.training.reading import Reader
 _FIRST_LOOK_CASES = 32
 _MEASURED_CASES = 200
 _LEAST_CASES = 5
+_MOST_NEGATIVES, _MOST_NEGATIVES_PER_CASE = 300, 4
 # Shares of the budget: what each pass may take, and the point after which training is not worth starting.
 _FIRST_LOOK_SHARE = 0.06
 _READING_SHARE = 0.25
@@ -26,9 +31,13 @@ _TOO_LATE_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Prepared:
+    """`spare` are the `held_out` cases that teach once they have been scored. `negatives` are cut from the others."""
+
     cache: SliceCache
     training: list[Entry] = field(default_factory=list)
     held_out: dict[Case, Entry] = field(default_factory=dict)
+    spare: list[Entry] = field(default_factory=list)
+    negatives: list[Entry] = field(default_factory=list)
     measured: list[Measured] = field(default_factory=list)
 
 
@@ -59,9 +68,14 @@ def prepare(
     budget: Budget,
     progress: Progress,
     study: Callable[[Case, Scan, Coded], Coded] = lambda case, scan, coded: coded,
+    on_negative: Callable[[Scan, str], None] = lambda scan, patient: None,
 ) -> Prepared:
-    """Cache every case, or as many as leave most of the budget for training. `study` may add to its labels."""
-    prepared = Prepared(cache)
+    """Cache every case, or as many as leave most of the budget for training.
+
+    `study` may add to a case's labels. `on_negative` is shown each negative example, with its patient.
+    """
+    prepared, rng = Prepared(cache), np.random.default_rng(0)
+    negatives_per_case = min(math.ceil(_MOST_NEGATIVES / len(reader.cases)), _MOST_NEGATIVES_PER_CASE)
     until_s = budget.elapsed_s + budget.share_s(_READING_SHARE)
 
     def count() -> int:
@@ -76,6 +90,13 @@ def prepare(
             prepared.held_out[case] = entry
         else:
             prepared.training.append(entry)
+            for _ in range(negatives_per_case * (len(prepared.negatives) < _MOST_NEGATIVES)):
+                if crop := negative_crop(scan, coded, rng):
+                    empty = replace(coded, codes=np.zeros(crop.geometry.shape, coded.codes.dtype))
+                    prepared.negatives.append(replace(cache.add(crop, empty), is_negative=True))
+                    on_negative(crop, case.patient)
+        if reader.teaches(case):
+            prepared.spare.extend([entry] * (case in reader.held_out))
             if entry.places and len(prepared.measured) < _MEASURED_CASES:
                 prepared.measured.append(Measured(scan.geometry, measure(coded, scan.geometry.spacing_mm), coded.drawn))
         update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")

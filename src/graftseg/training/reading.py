@@ -90,6 +90,10 @@ class Reader:
         """Raise GraftsegError if unnamed labels, taken for `names`, are other structures of the replaced expert."""
         check_against_model(replace(self.dataset, cases=self.cases), names, Predictor(library, replaced.name))
 
+    def teaches(self, case: Case) -> bool:
+        """Held-out cases do once they have been scored, unless the user's own split holds them out."""
+        return case not in self.held_out or not has_given_split(self.dataset)
+
     @property
     def training_cases(self) -> list[Case]:
         return [case for case in self.cases if case not in self.held_out]

@@ -67,7 +67,7 @@ class Sections:
         pixels = self._scan.pixels
         values = sample(pixels if self._is_colour else pixels[0])
         darkest, low, high, brightest = np.percentile(values.astype(float), [0, 0.5, 99.5, 100]).tolist()
-        if not self._scan.is_picture and is_hounsfield(pixels[0]):
+        if is_hounsfield(self._scan):
             inside = np.concatenate([[0], *(sample(self.plane(pixels, i)[mask]) for i, mask in focus.items())])
             low, high = np.percentile(inside, [10, 90]).tolist()
             return max(min(low - _MARGIN_HU, _SOFT_TISSUE_HU[0]), darkest), max(high + _MARGIN_HU, _SOFT_TISSUE_HU[1])

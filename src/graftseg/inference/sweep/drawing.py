@@ -3,15 +3,16 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graftseg.inference.anatomy import Finding
 from graftseg.inference.nesting import places_within, within
 from graftseg.inference.sweep.cleanup import Box, box_around, boxes, enclosing_box
-from graftseg.inference.sweep.patches import Chances
+from graftseg.inference.sweep.patches import Chances, Move
 
 LabelMap = NDArray[np.unsignedinteger[Any]]
 
@@ -23,13 +24,22 @@ class Drawing:
     """`indices` (Z, Y, X) are 0, or 1 + a place in `names`.
 
     A map has one structure to a voxel, so those that overlap others have their whole masks in `layers` too.
-    `chances` are there if they were asked for.
+    `chances` are there if they were asked for. `findings` describe the structures in the map, and `removed` the organs
+    that were taken out of it, since they lie outside the scan.
     """
 
     names: Sequence[str]
     indices: LabelMap
     layers: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)
     chances: Mapping[str, Chances] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    removed: dict[str, Finding] = field(default_factory=dict)
+
+    def moved(self, move: Move) -> "Drawing":
+        """On another grid. The findings stay as the network saw them."""
+        layers = {name: move(layer) for name, layer in self.layers.items()}
+        chances = {name: each.moved(move) for name, each in self.chances.items()}
+        return replace(self, indices=move(self.indices), layers=layers, chances=chances)
 
     def mask(self, name: str, parents: Mapping[str, str], box: Box = _EVERYWHERE) -> NDArray[np.bool_]:
         """One structure, with whatever is nested in it."""

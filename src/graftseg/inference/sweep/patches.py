@@ -1,7 +1,9 @@
 """Chances on the scan's own grid. Each structure's are resampled only where it has any, a slice at a time."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from isal import isal_zlib
@@ -10,6 +12,9 @@ from torch import Tensor
 
 from graftseg.inference.sweep.cleanup import Box
 from graftseg.scans.writing import CERTAIN
+
+Move = Callable[[NDArray[Any]], NDArray[Any]]
+"""Puts a map (Z, Y, X) on another grid."""
 
 _NEGLIGIBLE = 0.018
 
@@ -70,6 +75,10 @@ class Chances:
 
     shape: tuple[int, ...]
     _patches: list[tuple[tuple[int | slice, ...], bytes]] = field(default_factory=list)
+    _moves: tuple[Move, ...] = ()
+
+    def moved(self, move: Move) -> "Chances":
+        return replace(self, _moves=(*self._moves, move))
 
     def add(self, axis: int, index: int, patch: Patch) -> None:
         at: tuple[int | slice, ...] = (*patch.box[:axis], index, *patch.box[axis:])
@@ -80,4 +89,4 @@ class Chances:
         volume = np.zeros(self.shape, np.uint8)
         for at, packed in self._patches:
             volume[at] = np.frombuffer(isal_zlib.decompress(packed), np.uint8).reshape(volume[at].shape)
-        return volume
+        return functools.reduce(lambda values, move: move(values), self._moves, volume)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graftseg.inference.nesting import depths
 from graftseg.inference.sweep.drawing import LabelMap
 from graftseg.inference.sweep.patches import Patch
+from graftseg.scans.writing import CERTAIN
 from graftseg.store.records import Structure
 
 
@@ -26,8 +28,8 @@ class Ranking:
         ranks = [depth + (0 if each.is_guide else guides) for depth, each in zip(nested, structures, strict=True)]
         return cls(ranks, [depth == 0 for depth in nested], threshold)
 
-    def draw(self, patches: Sequence[Patch], target: LabelMap) -> None:
-        """Fill one empty slice."""
+    def draw(self, patches: Sequence[Patch], target: LabelMap, confidence: NDArray[np.uint8]) -> None:
+        """Fill one empty slice and, at its labelled pixels, their probabilities from 0 to `CERTAIN`."""
         if not patches:
             return
         best, total = np.zeros((2, *target.shape), np.float32)
@@ -39,4 +41,7 @@ class Ranking:
             # Summed, so that no gap opens where two neighbours share a pixel and neither has half of it.
             if self.outermost[patch.place]:
                 total[box] += chances
-        target *= np.maximum(best, total, out=best) > self.threshold
+        is_labelled = np.maximum(best, total, out=best) > self.threshold
+        target *= is_labelled
+        ranks = np.array([0, *self.ranks], np.float32)[target[is_labelled]]
+        confidence[is_labelled] = (best[is_labelled] - ranks).clip(self.threshold, 1) * CERTAIN

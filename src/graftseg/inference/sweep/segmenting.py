@@ -1,13 +1,18 @@
 """One network's drawing of one scan: find where to look, sweep it, and label it on the scan's own grid."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from graftseg.devices import Compute
-from graftseg.inference.sweep.cleanup import drop_strays
+from graftseg.inference.anatomy import Finding, outside_scan, prior_spacing
+from graftseg.inference.nesting import within
+from graftseg.inference.padding import content_box, cropped
+from graftseg.inference.sweep.cleanup import drop_strays, known_single
 from graftseg.inference.sweep.drawing import Drawing, LabelMap
 from graftseg.inference.sweep.locating import windows_from
 from graftseg.inference.sweep.looks import Look, best_looks
@@ -19,7 +24,7 @@ from graftseg.inference.sweep.tiling import Network
 from graftseg.networks.segmenter import whole_tokens
 from graftseg.scans import Scan
 from graftseg.store.plan import Locating, View
-from graftseg.store.records import Structure
+from graftseg.store.records import Structure, organ_priors
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,16 @@ def segment(
 ) -> Drawing:
     """`structures` are the network's heads."""
     names, shape = [structure.name for structure in structures], scan.geometry.shape
+    if box := content_box(scan, view.content_share):
+        margins = [(side.start, length - side.stop) for side, length in zip(box, shape, strict=True)]
+        inner = segment(cropped(scan, box), network, view, structures, parents, compute, care)
+        return inner.moved(lambda values: np.pad(values, margins))
     ranking, slicing = Ranking.of(structures, parents, view.threshold), Slicing.of(scan, view)
     height, width = map(whole_tokens, slicing.extent_px)
     sweep = Sweep(network, view, slicing, normalised(scan, view, slicing.axis, (height, width)), compute)
     windows = sweep.whole(range(slicing.count))
     if view.locating and (view.locating.frame or all(structure.single_piece for structure in structures)):
-        sparse, rough = _first_look(sweep, view.locating, ranking)
-        drop_strays(rough, structures, parents)
+        sparse, rough = _first_look(sweep, view.locating, ranking, structures, parents)
         windows = windows_from(rough, sparse, view.locating, structures, parents) or windows
         if view.levelled_by and (organ := Drawing(names, rough).mask(view.levelled_by, parents)).any():
             values = sweep.slices[list(sparse)].movedim(1, -1)[torch.from_numpy(organ)]
@@ -60,26 +68,57 @@ def segment(
 
     sweep = replace(sweep, looks=best_looks(view, care.may_mirror)) if care.is_best else sweep
     labels: LabelMap = np.zeros(shape, np.min_scalar_type(len(structures)))
+    confidence = np.zeros(shape, np.uint8)
     layers = {structure.name: np.zeros(shape, bool) for structure in structures if structure.overlaps}
     chances = {name: Chances(shape) for name in names if care.keeps_chances}
     for index, plane in sweep.every_slice(windows, may_share=not care.is_best):
         found, at = patches(plane, slicing.native_px), (slice(None),) * slicing.axis + (index,)
-        ranking.draw(found, labels[at])
+        ranking.draw(found, labels[at], confidence[at])
         for patch in found:
             if (name := names[patch.place]) in layers:
                 layers[name][at][patch.box] = patch.chances > view.threshold
             if chances:
                 chances[name].add(slicing.axis, index, patch)
-    drop_strays(labels, structures, parents)
-    return Drawing(names, labels, layers, chances)
+    drop_strays(labels, confidence, structures, parents)
+    spacing = prior_spacing(shape, None if scan.is_picture else scan.geometry.spacing_mm)
+    return _with_findings(Drawing(names, labels, layers, chances), confidence, spacing, structures, parents)
 
 
-def _first_look(sweep: Sweep, locating: Locating, ranking: Ranking) -> tuple[range, LabelMap]:
+def _with_findings(
+    drawing: Drawing,
+    confidence: NDArray[np.uint8],
+    spacing: NDArray[np.float64],
+    structures: Sequence[Structure],
+    parents: Mapping[str, str],
+) -> Drawing:
+    """With each structure measured, and without the organs that lie outside a volume."""
+    for each in structures:
+        if box := drawing.box(each.name, parents):
+            mask = drawing.mask(each.name, parents, box)
+            drawing.findings[each.name] = Finding.of(mask, box, confidence, spacing, each.prior)
+    organs = organ_priors(structures, parents)
+    is_anatomy = organs.keys() <= known_single(structures, parents) or all(p.is_regular for p in organs.values())
+    for organ in outside_scan(drawing.findings, organs) if is_anatomy and 1 not in confidence.shape else ():
+        box = drawing.box(organ, parents) or ()
+        mask = drawing.mask(organ, parents, box)
+        for values in (drawing.indices, *drawing.layers.values()):
+            values[box][mask] = 0
+        for name in itertools.compress(drawing.names, within(organ, drawing.names, parents)):
+            if name in drawing.findings:
+                drawing.removed[name] = drawing.findings.pop(name)
+    return drawing
+
+
+def _first_look(
+    sweep: Sweep, locating: Locating, ranking: Ranking, structures: Sequence[Structure], parents: Mapping[str, str]
+) -> tuple[range, LabelMap]:
     """A few slices, and their maps at the network's size."""
     count, sweep = sweep.slicing.count, replace(sweep, looks=[Look(zoom=locating.zoom)])
     step = min(max(round(locating.gap_mm / sweep.slicing.gap_mm), 1), count)
     sparse = range(step // 2, count, step)
     rough = np.zeros((len(sparse), *sweep.slices.shape[2:]), np.min_scalar_type(len(ranking.ranks)))
-    for target, (_, plane) in zip(rough, sweep.single(sweep.whole(sparse)), strict=True):
-        ranking.draw(patches(plane, target.shape), target)
+    confidence = np.zeros(rough.shape, np.uint8)
+    for index, (_, plane) in enumerate(sweep.single(sweep.whole(sparse))):
+        ranking.draw(patches(plane, rough.shape[1:]), rough[index], confidence[index])
+    drop_strays(rough, confidence, structures, parents)
     return sparse, rough

@@ -15,7 +15,7 @@ from graftseg.store.plan import View, Window
 MAX_SLICE_PX = 8192
 """The longest side of a slice at the plan's pixel size. Beyond it, the header's spacing is wrong."""
 
-_THICK = 2.0  # slices this much thicker than their pixels show how the scan was acquired
+THICK = 2.0  # slices this much thicker than their pixels show how the scan was acquired
 _KNEE = 3.0  # values are linear to about this many spreads, then compressed: a hot spot is never cut off
 _CHUNK_VOXELS = 2**19
 
@@ -58,7 +58,7 @@ def acquired_axis(scan: Scan) -> int:
     if 1 in scan.geometry.shape:
         return scan.geometry.shape.index(1)
     spacing = scan.geometry.spacing_mm
-    return int(np.argmax(spacing)) if max(spacing) >= _THICK * sorted(spacing)[1] else 0
+    return int(np.argmax(spacing)) if max(spacing) >= THICK * sorted(spacing)[1] else 0
 
 
 def misfit(scan: Scan, view: View) -> str | None:
@@ -87,10 +87,25 @@ def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float3
     return flat.take((np.arange(count, dtype=np.uint32) * 2654435769).astype(np.int64) * len(flat) >> 32)
 
 
-def is_hounsfield(channel: NDArray[np.float32]) -> bool:
-    """Whether the values look like CT's: air and fat lie well below zero, and tissue just above it."""
+def is_hounsfield(scan: Scan, channel: int = 0) -> bool:
+    """Whether a channel is CT in Hounsfield units: by the header if that names a modality, and else by the values."""
+    if scan.is_picture or scan.modality not in (None, "CT"):
+        return False
+    values = scan.pixels[channel]
+    return bool(values.min() < 0 and not _lacks_intercept(values)) if scan.modality else looks_like_hounsfield(values)
+
+
+def looks_like_hounsfield(channel: NDArray[np.float32]) -> bool:
+    """Air and fat lie well below zero, and tissue just above it."""
     values = sample(channel)
-    return bool((values < -40).mean() > 0.02 and (np.abs(values - 40) < 160).mean() > 0.02)
+    is_spread = (values < -40).mean() > 0.02 and (np.abs(values - 40) < 160).mean() > 0.02
+    return bool(is_spread and not _lacks_intercept(values))
+
+
+def _lacks_intercept(channel: NDArray[np.float32]) -> bool:
+    """Tissue then lies about 1024 too high, and only the padding is below zero."""
+    values = sample(channel)
+    return bool((np.abs(values - 1040) < 160).mean() > 0.1 and (np.abs(values + 100) < 60).mean() < 0.002)
 
 
 def own_window(values: NDArray[np.float32]) -> Window:

@@ -54,6 +54,7 @@ class Instance:
     references: tuple[frozenset[str], ...] = ()
     fault: str | None = None
     pixels: Uncompressed | Compressed | None = None
+    modality: str = ""
 
     @property
     def series(self) -> str:
@@ -101,6 +102,7 @@ def _described(dataset: "Dataset", path: Path, file: BinaryIO) -> Instance | Non
         _references(dataset) if kind in ("SEG", "RTSTRUCT") else (),
         fault,
         locate(dataset, file, len(frames) * math.prod(frames[0].shape)) if frames else None,
+        text(dataset, "Modality"),
     )
 
 

@@ -49,7 +49,10 @@ def stack(series: Series) -> tuple[Stack, NativeGrid]:
     affine = found.phases[0][0].affine(_step(found.phases[0], series))
     shape = (*first.shape[::-1], len(planes))
     orientation, in_itk = Orientation.nearest(affine), without_shear(affine)
-    return found, NativeGrid(shape, affine, orientation, header=found, second_affine=in_itk, has_rows=True)
+    modality = series.first.modality if series.first.modality not in ("", "OT") else None  # OT is "other"
+    return found, NativeGrid(
+        shape, affine, orientation, header=found, second_affine=in_itk, has_rows=True, modality=modality
+    )
 
 
 def group_planes(frames: Sequence[Frame]) -> list[list[Frame]]:

@@ -140,7 +140,10 @@ def _adapted(
     parents = kinship.parents((), known.parents)
     for note in kinship.notes(parents):
         progress.say(note)
-    training, replaced = fitted.record(len(source.entries) if source else 0), replaces if placement.relatives else start
+    training, replaced = (
+        fitted.record(sum(not entry.is_negative for entry in source.entries) if source else 0),
+        replaces if placement.relatives else start,
+    )
     expert = newcomer.record(
         placement, fitted, training, heads, parents, kinship.hosts(), judgement.prototypes, replaced
     )

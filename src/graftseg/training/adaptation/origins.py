@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from graftseg import datasets
-from graftseg.datasets.splits import has_given_split
 from graftseg.inference.library import Library
 from graftseg.progress import Progress
 from graftseg.recipes import Recipe
@@ -101,8 +100,7 @@ class LabelledScans:
             heads = describe_heads(self.structures, setting.placement, (), prepared, parents)
             plan = with_anatomy(plan, prints, prepared.measured, names, parents, (), recipe)
             # The source's Dice says little of the target's, so only the user's split holds cases out.
-            spare = () if has_given_split(reader.dataset) else prepared.held_out.values()
-            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *spare]))
+            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *prepared.spare, *prepared.negatives]))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg.devices import Compute
+from graftseg.inference.anatomy import prior_spacing
 from graftseg.inference.nesting import depths, places_within
 from graftseg.inference.sweep.sweeping import Sweep
 from graftseg.inference.sweep.tiling import Network
@@ -20,7 +21,6 @@ from graftseg.networks.segmenter import STRIDE, whole_tokens
 from graftseg.store.plan import View
 from graftseg.store.records import Structure
 from graftseg.training.crops.cache import Entry
-from graftseg.training.family.priors import prior_spacing
 
 Mask = NDArray[np.bool_]
 

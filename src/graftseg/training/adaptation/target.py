@@ -69,7 +69,7 @@ class Target:
         problems: list[str] = []
         until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
         for case, scan in self.scans(problems):
-            hounsfield = tuple(not scan.is_picture and is_hounsfield(channel) for channel in scan.pixels)
+            hounsfield = tuple(is_hounsfield(scan, channel) for channel in range(len(scan.pixels)))
             calibration.add(case, scan, case.patient)
             verdict = match_all(scan, self.library)
             glimpses.append(Glimpse(case, scan.geometry, scan.is_picture, acquired_axis(scan), hounsfield, verdict))

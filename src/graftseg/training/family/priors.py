@@ -6,21 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from graftseg.inference.anatomy import prior_spacing
+from graftseg.scans import Geometry
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.crops.cache import DARK, Entry
-from graftseg.training.plan.anatomy import drawn_shapes
+from graftseg.training.plan.anatomy import Shape, drawn_shapes
 from graftseg.training.preparation import Prepared
-
-_PICTURE_SIDE = 100
 
 # A few cases understate the variety of the next. These count as that many more cases, with a usual scatter.
 _USUAL_SCATTER, _USUAL_WEIGHT = 0.5, 2
-
-
-def prior_spacing(shape: Sequence[int], spacing_mm: Sequence[float] | None) -> NDArray[np.float64]:
-    """A grid's steps in a prior's lengths. A picture has no `spacing_mm`, and a lone slice's thickness says nothing."""
-    steps = _PICTURE_SIDE / math.sqrt(math.prod(shape)) if spacing_mm is None else spacing_mm
-    return np.where(np.equal(shape, 1), 1.0, steps)
 
 
 def measure_priors(prepared: Prepared) -> list[Prior | None]:
@@ -42,6 +36,7 @@ def measure_priors(prepared: Prepared) -> list[Prior | None]:
             (sizes.var() * len(sizes) + _USUAL_SCATTER**2 * _USUAL_WEIGHT) / (len(sizes) + _USUAL_WEIGHT)
         )
         z, y, x = (_spread(along.mean(), along.std()) for along in places[has, index].T)
+        cut_z, cut_y, cut_x = np.mean([_is_cut(c.geometry, s) for c in cases if (s := c.shapes[index])], 0).round(3)
         priors.append(
             Prior(
                 presence=round(len(shapes) / len(drawn_shapes(cases, index)), 3),
@@ -49,9 +44,15 @@ def measure_priors(prepared: Prepared) -> list[Prior | None]:
                 log_size=_spread(np.median(sizes), scatter),
                 place=(z, y, x),
                 is_dark=_is_dark(prepared.training, index),
+                cut=(cut_z, cut_y, cut_x),
             )
         )
     return priors
+
+
+def _is_cut(geometry: Geometry, shape: Shape) -> NDArray[np.bool_]:
+    start, stop = shape.corners
+    return np.array(((start == 0) | (stop == geometry.shape)) & np.greater(geometry.shape, 1))
 
 
 def _is_dark(entries: Sequence[Entry], index: int) -> bool:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftseg.datasets import Labels, Structure
+from graftseg.inference.padding import content_share
 from graftseg.inference.sweep.slicing import acquired_axis, is_hounsfield, normalised, sample
 from graftseg.scans import Scan
 from graftseg.store.plan import View
@@ -28,6 +29,7 @@ class Fingerprint(Measured):
     values: NDArray[np.float32]
     labelled_values: NDArray[np.float32]
     thumbnail: Tensor
+    content_share: float
 
     @classmethod
     def of(cls, scan: Scan, labels: Labels, structures: Sequence[Structure]) -> "Fingerprint":
@@ -40,8 +42,9 @@ class Fingerprint(Measured):
             labels.drawn,
             scan.is_picture,
             axis,
-            tuple(not scan.is_picture and is_hounsfield(channel) for channel in scan.pixels),
+            tuple(is_hounsfield(scan, channel) for channel in range(len(scan.pixels))),
             np.stack([sample(channel, _KEPT_VALUES) for channel in scan.pixels]),
             np.stack([sample(channel[labelled], _KEPT_VALUES) for channel in scan.pixels]),
             normalised(scan, plain, axis, (_THUMBNAIL_PX, _THUMBNAIL_PX), middle).mean((0, 1)),
+            content_share(scan) if scan.is_picture else 1.0,
         )

@@ -42,7 +42,8 @@ def make_view(
     enlarged_px = _DENSE_SIDE_PX if is_dense else _ENLARGED_SIDE_PX * effort**0.12
     pixel = _pixel(native, side, _thinnest(prints, units, axis), enlarged_px, effort)
     if prints[0].is_picture:
-        return View(windows=(None,) * channels, side_px=round(1 / pixel))
+        share = max(round(float(np.quantile([each.content_share for each in prints], 0.1, method="lower")), 3), 0.001)
+        return View(windows=(None,) * channels, side_px=round(1 / pixel), content_share=share)
     step = max(gap, STEP_PX * pixel)
     length = float(np.median([each.geometry.shape[axis] * each.geometry.spacing_mm[axis] for each in prints]))
     offsets: Sequence[int]
