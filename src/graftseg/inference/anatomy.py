@@ -15,7 +15,7 @@ _PICTURE_SIDE = 100
 _USUAL_SCATTERS = 1.5  # within which a size or a place is as good as any
 _RARE_SCATTERS = 3.0
 _FRAGMENT = 0.25  # of an organ's usual size, at most
-_CONFIDENT = 0.86
+_CONFIDENT, _SURE = 0.86, 0.93
 _PLACE_SLACK = 0.15  # of an organ's diameter
 _OFTEN_CUT, _SOMETIMES_CUT = 0.33, 0.12  # shares of the training cases
 _TUBE = 4.0  # usual length over diameter
@@ -104,7 +104,7 @@ class Finding:
     def fit(self) -> float:
         """From 0 to 1: how sure the network is of it, and how usual its size is."""
         excess = max(abs(self.size_score) - _USUAL_SCATTERS, 0) * (self.prior.log_size.scatter if self.prior else 0)
-        return math.exp(-1.5 * excess) * min(max((self.confidence - 0.5) / (_CONFIDENT - 0.5), 0), 1)
+        return math.exp(-1.5 * excess) * min(max((self.confidence - 0.5) / (_SURE - 0.5), 0), 1)
 
 
 Findings = Mapping[str, Finding]

@@ -26,6 +26,7 @@ from graftseg.inference.sweep.slicing import looks_like_hounsfield, misfit
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, family_parents, organ_priors
 
+_SAMPLED_SLICES = 10
 _CLEARLY_NEARER = 0.8
 _FARTHEST_TURNED = 2.0  # no other orientation brings a scan in from further out
 
@@ -93,7 +94,8 @@ class Predictor:
             raise DataError(
                 f"Expert '{self.expert.name}' cannot read this scan: {misfit(scan, self.expert.plan.view)}."
             )
-        return route if self.expert or route.is_usual or scan.is_picture else self._turned(route)
+        is_settled = self.expert or scan.is_picture or (route.is_usual and scan.native.is_placed)
+        return route if is_settled else self._turned(route)
 
     def _turned(self, route: Route) -> Route:
         """The route in another orientation, if the scan is then an ordinary one, and clearly nearer an expert."""
@@ -101,7 +103,7 @@ class Predictor:
         if nearest.ratio > _FARTHEST_TURNED:
             return route
         traits = Traits.of(scan)
-        samples = turned_samples(scan, nearest.expert)
+        samples = turned_samples(scan, nearest.expert, _SAMPLED_SLICES)
         ratios = {turn: min(m.ratio for m in match_all(sample, self.library, traits)) for turn, sample in samples}
         turn = min(ratios, key=ratios.__getitem__)
         if turn == AS_STORED:
@@ -164,8 +166,8 @@ class Predictor:
         present = [expert for expert in self.candidates if not expert.replaces or expert.name in serving]
         needed = passes(list({expert.name: expert for expert in owned.values()}.values()), present)
 
-        def draw(one: Pass, scan: Scan) -> Drawing:
-            return one.draw(scan, route.owners, parents, self.library, self.care)
+        def draw(one: Pass, scan: Scan, is_rough: bool = False) -> Drawing:
+            return one.draw(scan, route.owners, parents, self.library, Care(is_rough=True) if is_rough else self.care)
 
         judge = next((one for one in needed if organ_priors(one.members[0].heads, parents)), needed[0])
         turn, first = best_oriented(route.frames[0], route.turn, judge.members[0], partial(draw, judge))

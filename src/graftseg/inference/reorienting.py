@@ -1,7 +1,7 @@
 """Volumes whose voxels are flipped or swapped against their header, and arrays that have no header at all."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +14,9 @@ from graftseg.inference.sweep.slicing import THICK, acquired_axis
 from graftseg.scans import Geometry, Scan
 from graftseg.store.records import Expert, organ_priors
 
-_SAMPLED_SLICES = 10
-_GOOD_FIT = 0.6
-_CLEARLY_BETTER, _LEAST_GAIN = 1.3, 0.12
+_FIRST_SLICES, _MORE_SLICES, _FINALISTS = 4, 10, 3
+_GOOD_FIT, _POOR_FIT = 0.7, 0.35
+_CLEARLY_BETTER, _LEAST_GAIN = 1.2, 0.1
 
 
 @dataclass(frozen=True)
@@ -46,42 +46,67 @@ class Turn:
 
 
 AS_STORED = Turn()
+Segment = Callable[[Scan, bool], Drawing]
+"""Segments a scan: in full or, given True, only roughly."""
 
 
-def turned_samples(scan: Scan, expert: Expert) -> Iterator[tuple[Turn, Scan]]:
-    """A few of the scan's slices in each orientation that they could have, but for the order of the slices."""
+def turned_samples(
+    scan: Scan, expert: Expert, count: int, turns: Container[Turn] | None = None
+) -> Iterator[tuple[Turn, Scan]]:
+    """About `count` slices of the scan in each orientation that they could have, or in those among `turns`.
+
+    The order of the slices stays, since single slices look the same from either end.
+    """
     target, spacing = _slice_axis(scan, expert), scan.geometry.spacing_mm
     is_thick = max(spacing) >= THICK * min(spacing) or 1 in scan.geometry.shape
     across = scan.geometry.shape.index(1) if 1 in scan.geometry.shape else int(np.argmax(spacing))
     for source in dict.fromkeys([target, across] if is_thick else range(3)):
-        sample = _sampled(scan, source)
+        sample = _sampled(scan, source, count)
         for axes in (axes for axes in itertools.permutations(range(3)) if axes[target] == source):
             for flips in (flips for flips in itertools.product((False, True), repeat=3) if not flips[target]):
-                yield Turn(axes, flips), Turn(axes, flips).apply(sample)
+                if turns is None or Turn(axes, flips) in turns:
+                    yield Turn(axes, flips), Turn(axes, flips).apply(sample)
 
 
-def best_oriented(scan: Scan, turn: Turn, expert: Expert, segment: Callable[[Scan], Drawing]) -> tuple[Turn, Drawing]:
-    """The expert's segmentation under `turn` or, if its organs come out clearly better so, under another."""
-    organs, drawing = organ_priors(expert.heads, expert.parents), segment(turn.apply(scan))
-    if scan.is_picture or not organs or (fit := anatomical_fit(drawing.findings, organs)) >= _GOOD_FIT:
+def best_oriented(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> tuple[Turn, Drawing]:
+    """The expert's segmentation under `turn` or, if its organs come out clearly better so, under another.
+
+    Others are tried if the organs fit their priors poorly, or if the scan has no orientation of its own.
+    """
+    organs, drawing = organ_priors(expert.heads, expert.parents), segment(turn.apply(scan), False)
+    if scan.is_picture or not organs:
         return turn, drawing
 
-    def evidence(candidate: tuple[Turn, Scan]) -> float:
-        findings = segment(candidate[1]).findings
-        gain = 1 if candidate[0] == turn else _CLEARLY_BETTER
-        return sum(findings[name].fit for name in organs if name in findings) / gain
+    def fit(each: Drawing, mirrored: int | None = None) -> float:
+        return anatomical_fit(each.findings, organs, mirrored)
 
     def is_better(new: float, old: float) -> bool:
         return new > max(_CLEARLY_BETTER * old, old + _LEAST_GAIN)
 
-    other, _ = max(turned_samples(scan, expert), key=lambda candidate: (evidence(candidate), candidate[0] == turn))
-    again = drawing if other == turn else segment(other.apply(scan))
-    # Single slices look the same from either end. Only the organs' arrangement shows which end is which.
+    is_doubtful = fit(drawing) < _GOOD_FIT or not scan.native.is_placed
+    other = _likeliest(scan, turn, expert, segment) if is_doubtful else turn
+    again = drawing if other == turn else segment(other.apply(scan), False)
     axis = _slice_axis(other.apply(scan), expert)
-    if is_better(anatomical_fit(again.findings, organs, axis), anatomical_fit(again.findings, organs)):
-        other = other.mirrored(axis)
-        again = segment(other.apply(scan))
-    return (other, again) if is_better(anatomical_fit(again.findings, organs), fit) else (turn, drawing)
+    if scan.geometry.shape[other.axes[axis]] > 1 and (
+        fit(again) < _POOR_FIT or is_better(fit(again, axis), fit(again))
+    ):
+        mirrored = segment(other.mirrored(axis).apply(scan), False)
+        if is_better(fit(mirrored), fit(again)):
+            other, again = other.mirrored(axis), mirrored
+    return (other, again) if is_better(fit(again), fit(drawing)) else (turn, drawing)
+
+
+def _likeliest(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> Turn:
+    """The orientation in which a few slices show the most of the organs. More slices decide among the best."""
+    organs = organ_priors(expert.heads, expert.parents)
+
+    def ranked(count: int, turns: Container[Turn] | None = None) -> list[Turn]:
+        found = {each: segment(sample, True).findings for each, sample in turned_samples(scan, expert, count, turns)}
+        evidence = {each: sum(own[name].fit for name in organs if name in own) for each, own in found.items()}
+        return sorted(evidence, key=lambda each: (evidence[each], each == turn), reverse=True)
+
+    first = ranked(_FIRST_SLICES)
+    return turn if first[0] == turn else ranked(_MORE_SLICES, {turn, *first[:_FINALISTS]})[0]
 
 
 def _slice_axis(scan: Scan, expert: Expert) -> int:
@@ -89,8 +114,8 @@ def _slice_axis(scan: Scan, expert: Expert) -> int:
     return acquired_axis(scan) if axis is None else axis
 
 
-def _sampled(scan: Scan, axis: int) -> Scan:
-    steps = [max(scan.geometry.shape[axis] // _SAMPLED_SLICES, 1) if each == axis else 1 for each in range(3)]
+def _sampled(scan: Scan, axis: int, count: int) -> Scan:
+    steps = [max(round(scan.geometry.shape[axis] / count), 1) if each == axis else 1 for each in range(3)]
     pixels = scan.pixels[:, *(slice(step // 2, None, step) for step in steps)]
     z, y, x = pixels.shape[1:]
     return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine @ np.diag([*steps, 1.0])))

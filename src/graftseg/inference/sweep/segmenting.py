@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from graftseg.devices import Compute
 from graftseg.inference.anatomy import Finding, outside_scan, prior_spacing
@@ -29,11 +28,15 @@ from graftseg.store.records import Structure, organ_priors
 
 @dataclass(frozen=True)
 class Care:
-    """What is asked for beyond the usual mask: the best one, and the chances behind it."""
+    """What is asked for beyond the usual mask: the best one, and the chances behind it.
+
+    A rough one is of a few slices that lie far apart, so nothing is located first and nothing is removed.
+    """
 
     is_best: bool = False
     keeps_chances: bool = False
     may_mirror: bool = False
+    is_rough: bool = False
 
 
 USUAL = Care()
@@ -59,7 +62,8 @@ def segment(
     height, width = map(whole_tokens, slicing.extent_px)
     sweep = Sweep(network, view, slicing, normalised(scan, view, slicing.axis, (height, width)), compute)
     windows = sweep.whole(range(slicing.count))
-    if view.locating and (view.locating.frame or all(structure.single_piece for structure in structures)):
+    is_located = view.locating and (view.locating.frame or all(structure.single_piece for structure in structures))
+    if view.locating and is_located and not care.is_rough:
         sparse, rough = _first_look(sweep, view.locating, ranking, structures, parents)
         windows = windows_from(rough, sparse, view.locating, structures, parents) or windows
         if view.levelled_by and (organ := Drawing(names, rough).mask(view.levelled_by, parents)).any():
@@ -81,24 +85,21 @@ def segment(
                 chances[name].add(slicing.axis, index, patch)
     drop_strays(labels, confidence, structures, parents)
     spacing = prior_spacing(shape, None if scan.is_picture else scan.geometry.spacing_mm)
-    return _with_findings(Drawing(names, labels, layers, chances), confidence, spacing, structures, parents)
-
-
-def _with_findings(
-    drawing: Drawing,
-    confidence: NDArray[np.uint8],
-    spacing: NDArray[np.float64],
-    structures: Sequence[Structure],
-    parents: Mapping[str, str],
-) -> Drawing:
-    """With each structure measured, and without the organs that lie outside a volume."""
+    drawing = Drawing(names, labels, layers, chances)
     for each in structures:
         if box := drawing.box(each.name, parents):
             mask = drawing.mask(each.name, parents, box)
             drawing.findings[each.name] = Finding.of(mask, box, confidence, spacing, each.prior)
+    if not (care.is_rough or 1 in shape):
+        _remove_outside_scan(drawing, structures, parents)
+    return drawing
+
+
+def _remove_outside_scan(drawing: Drawing, structures: Sequence[Structure], parents: Mapping[str, str]) -> None:
+    """In place. What could be a lesion stays, however small it is."""
     organs = organ_priors(structures, parents)
     is_anatomy = organs.keys() <= known_single(structures, parents) or all(p.is_regular for p in organs.values())
-    for organ in outside_scan(drawing.findings, organs) if is_anatomy and 1 not in confidence.shape else ():
+    for organ in outside_scan(drawing.findings, organs) if is_anatomy else ():
         box = drawing.box(organ, parents) or ()
         mask = drawing.mask(organ, parents, box)
         for values in (drawing.indices, *drawing.layers.values()):
@@ -106,7 +107,6 @@ def _with_findings(
         for name in itertools.compress(drawing.names, within(organ, drawing.names, parents)):
             if name in drawing.findings:
                 drawing.removed[name] = drawing.findings.pop(name)
-    return drawing
 
 
 def _first_look(

@@ -87,7 +87,10 @@ class Calibration:
         self._is_flat &= len(images) == 1
         self._scans.append((self._encoded(images), number))
         is_augmented = len(self._scans) <= AUGMENTED_SCANS and self._matching.method != "nearest"
-        self._copies.append([self._encoded(each) for each in _augmented(images)] if is_augmented else [])
+        copies = _augmented(images) if is_augmented else []
+        if self._matching.method == "neighbours" and not scan.is_picture:
+            copies = copies[:-1]  # a turned volume has to stand out, so that it gets turned back
+        self._copies.append([self._encoded(each) for each in copies])
         count = scan.geometry.shape[acquired_axis(scan)]
         if self._matching.method == "neighbours" and count > len(images) and self._other_slices < _OTHER_SLICES:
             depths = (np.arange(3 * self._slice_groups) + 0.5) / (3 * self._slice_groups)
