@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graftseg.datasets import Case, Dataset, Labels, name_key, read_each, read_prediction
-from graftseg.errors import DataError, GraftsegError
+from graftseg.errors import DataError, GraftsegError, as_data_error
 from graftseg.inference.comparing import NamedMap, Pair, Prediction, named_pairs
 from graftseg.inference.files.manifest import Manifest
 from graftseg.inference.numbering import check_against_model, check_numbering
@@ -130,7 +130,8 @@ def _evaluate(
                 continue
             scan, labels = loaded
             try:
-                prediction = source(case, scan)
+                with as_data_error(case.name):
+                    prediction = source(case, scan)
             except DataError as error:
                 failures[case.name] = str(error)
                 prediction = Prediction.empty(labels)

@@ -153,7 +153,7 @@ class Predictor:
             {inner: outer for inner in values if (outer := _around(inner, values, parents))},
             distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
-            own_masks=masks,
+            own_masks=replace(masks, hosts=hosts),
             review=_review(route, turn, owned, frames),
         )
 

@@ -84,7 +84,8 @@ def owners(matches: Sequence[Match]) -> Mapping[str, Expert]:
     for match in (next(match for match in family if match.accepts), *family):
         for structure in match.expert.structures:
             held = owner.setdefault(structure.name, match)
-            if _takes_over(match, held, family):
+            is_vacant = structure.name not in held.expert.learned
+            if structure.name in match.expert.learned and (is_vacant or _takes_over(match, held, family)):
                 owner[structure.name] = match
     return {name: match.expert for name, match in owner.items()}
 

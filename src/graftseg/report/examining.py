@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graftseg.datasets import Labels, read_each
-from graftseg.errors import DataError
+from graftseg.errors import DataError, as_data_error
 from graftseg.inference.comparing import Prediction
 from graftseg.inference.evaluating import Rubric, UnmatchedError, score_pairs
 from graftseg.inference.library import Library
@@ -67,10 +67,9 @@ class _Examiner:
     def _of_case(self, name: str, scan: Scan, labels: Labels | None, rubric: Rubric | None) -> CaseFindings:
         route, result = Route([scan], {}), Result("unrecognized", scan)
         try:
-            route = Predictor(self.library).route(scan)
-            result = Routed(self.library, route, len(route.matches), probabilities=not (rubric and labels)).predict(
-                scan
-            )
+            with as_data_error(name):
+                route, is_judged = Predictor(self.library).route(scan), not (rubric and labels)
+                result = Routed(self.library, route, len(route.matches), probabilities=is_judged).predict(scan)
             found = CaseFindings(name, result.status, result.message, _routing(route), result.experts)
         except DataError as error:
             found = CaseFindings(name, "error", str(error))

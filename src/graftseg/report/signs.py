@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from graftseg.inference.anatomy import prior_spacing
 from graftseg.inference.library import Library
 from graftseg.inference.predicting import Route
 from graftseg.inference.result import Result
@@ -23,7 +24,6 @@ from graftseg.training.adaptation.pieces import Piece, candidates_in, choose
 from graftseg.training.adaptation.proposals import Mask, Proposal, Proposer
 from graftseg.training.crops.cache import SliceCache
 from graftseg.training.crops.coding import Coded
-from graftseg.training.family.priors import prior_spacing
 
 
 def signs_of(route: Route, result: Result, library: Library) -> dict[str, Signs]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graftseg.inference.nesting import ancestors, within
+from graftseg.inference.sweep.cleanup import SURE, known_single
 from graftseg.inference.sweep.ranking import Ranking
 from graftseg.networks.segmenter import IN_A_ROW
 from graftseg.store.records import Expert
@@ -15,7 +16,8 @@ WEIGHTS_KEY = "weights_sha256"
 
 _PICTURE = {
     "read": "Take the picture as float32 (channels, 1, rows, columns), upright as a viewer shows it, in R, G, B order. "
-    "It is one slice. Repeat grey, or average the colours, to get one channel for each of `windows`.",
+    "It is one slice. Repeat grey, or average the colours, to get one channel for each of `windows`. Cut off any "
+    "black or white padding that the training images did not have, and pad the result back at the end.",
     "size": "Multiply rows and columns by `side_px` / sqrt(rows * columns), and round each to the nearest multiple of "
     "16, at least 16. That is the working size.",
 }
@@ -81,7 +83,12 @@ _LABEL = (
 _CLEAN = (
     "For each head that is a `single_piece`, deepest in `inside` first, find the connected pieces of its `members` in "
     "the whole scan; corners connect. A piece under half of the largest goes to the first head in `inside`, or else "
-    "to the background."
+    "to the background. Where the head is not `known_single`, a piece stays if its chance anywhere passes "
+    f"{SURE}, since it could be a second lesion."
+)
+_CHECKS = (
+    "These steps are for a scan of the expert's kind, oriented as its header says, that holds all of the organs. "
+    "`predict` checks that, and the graph cannot: in a part of a scan, it may find organs that lie outside."
 )
 _WRITE = "Replace each head by its `label`, and turn the axes back to the input's."
 
@@ -110,6 +117,7 @@ def steps(expert: Expert) -> dict[str, Any]:
     return {
         "format": FORMAT,
         WEIGHTS_KEY: expert.weights.sha256,
+        "limits": _CHECKS,
         "inputs": {
             "images": f"float32 (batch, {planes}, height, width); sides are multiples of 16",
             "box": "float32 (4): the images' top, left, bottom and right, as shares of the whole slice",
@@ -142,6 +150,7 @@ def _heads(expert: Expert) -> list[dict[str, Any]]:
             "rank": rank,
             "outermost": is_outermost,
             "single_piece": head.single_piece,
+            "known_single": head.name in known_single(expert.heads, parents),
             "inside": [outer for outer in ancestors(head.name, parents) if outer in names],
             "members": [name for name, is_in in zip(names, within(head.name, names, parents), strict=True) if is_in],
         }

@@ -171,6 +171,12 @@ class Expert(Frozen):
         return *self.structures, *self.guides
 
     @property
+    def learned(self) -> set[str]:
+        """Its structures' names, less any that its data declared and never labelled, which alone lack a prior."""
+        has_priors = any(structure.prior for structure in self.structures)
+        return {structure.name for structure in self.structures if structure.prior or not has_priors}
+
+    @property
     def own_files(self) -> tuple[File, ...]:
         return tuple(filter(None, (self.weights, self.acceptance.supports, self.prototypes)))
 

@@ -65,11 +65,13 @@ class Drawing:
 class OwnMasks:
     """Structures as their own experts drew them, before joining gave each voxel to one.
 
-    `drawings` has, for each structure, the drawing that holds it in every frame.
+    `drawings` has, for each structure, the drawing that holds it in every frame. A nested structure is no part of its
+    parent where it lies in another of its `hosts`.
     """
 
     drawings: Mapping[str, Sequence[Drawing]]
     parents: Mapping[str, str]
+    hosts: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def mask(self, name: str) -> NDArray[np.bool_]:
         """(Z, Y, X) or, for a series, (T, Z, Y, X). It includes whatever is nested in the structure."""
@@ -83,5 +85,12 @@ class OwnMasks:
         inside = list(itertools.compress(self.drawings, within(name, self.drawings, self.parents)))
         box = enclosing_box(frame.box(each, self.parents) for each in inside for frame in self.drawings[each])
         box = box or _NOWHERE
-        masks = (np.stack([frame.mask(each, self.parents, box) for frame in self.drawings[each]]) for each in inside)
-        return box, functools.reduce(np.logical_or, masks)
+
+        def stacked(each: str) -> NDArray[np.bool_]:
+            return np.stack([frame.mask(each, self.parents, box) for frame in self.drawings[each]])
+
+        whole = stacked(name)
+        for inner in (each for each in inside if each != name):
+            elsewhere = (stacked(host) for host in self.hosts.get(inner, ()) if host in self.drawings.keys() - inside)
+            whole |= stacked(inner) & ~functools.reduce(np.logical_or, elsewhere, np.False_)
+        return box, whole

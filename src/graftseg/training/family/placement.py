@@ -36,7 +36,7 @@ class Placement:
 
     @property
     def known(self) -> set[str]:
-        return {structure.name for expert in self.relatives for structure in expert.structures}
+        return {name for expert in self.relatives for name in expert.learned}
 
 
 def check_spelling(name: str) -> None:
@@ -102,7 +102,8 @@ def place(
     names = [known[name_key(each)].name if name_key(each) in known else each for each in names]
     if len({name_key(each) for each in names}) < len(names):
         raise GraftsegError(f"Two of the structures {', '.join(names)} share a name. Name each with --label.")
-    if not replaces and taken[family] == len(verdicts) and all(name_key(each) in known for each in names):
+    shared = [each for each in names if any(each in expert.learned for expert in relatives)]
+    if not replaces and taken[family] == len(verdicts) and shared == names:
         holder = owners(verdicts[0])[names[0]]
         raise GraftsegError(
             f"Family '{family}' already takes these scans and has all their structures, so no mask would "
@@ -127,7 +128,6 @@ def place(
             if succeeds
             else f"'{name}' takes over from '{replaces.name}' only on scans that are nearer to these than to its own."
         )
-    shared = [each for each in names if name_key(each) in known]
     if shared and not replaces:
         notes.append(f"Earlier experts keep {', '.join(shared)} on the scans that they accept.")
     wished = {each: structure.value for each, structure in zip(names, structures, strict=True)}
