@@ -56,8 +56,12 @@ def _content(scan: Scan) -> tuple[NDArray[np.intp], NDArray[np.intp], bool] | No
         for blank in (low, high):
             if not any(np.abs(side - blank).max() <= tolerance for side in sides):
                 continue
-            filled = planes.max(0) > low + tolerance if blank == low else planes.min(0) < high - tolerance
-            rows, columns = (np.flatnonzero(filled.any(axis)) for axis in (1, 0))
+            contrast = planes.max(0) - low if blank == low else high - planes.min(0)
+            filled = contrast > tolerance
+            # Compression leaves ripples in the border, beside its edge. They are faint on average.
+            rows, columns = (
+                np.flatnonzero(contrast.sum(axis) > tolerance * filled.any(1 - axis).sum()) for axis in (1, 0)
+            )
             if min(len(rows), len(columns)) < _LEAST_SIDE_PX:
                 continue
             start, stop = np.array([rows[0], columns[0]]), np.array([rows[-1], columns[-1]]) + 1

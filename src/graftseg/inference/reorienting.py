@@ -71,10 +71,11 @@ def turned_samples(
 def best_oriented(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> tuple[Turn, Drawing]:
     """The expert's segmentation under `turn` or, if its organs come out clearly better so, under another.
 
-    Others are tried if the organs fit their priors poorly, or if the scan has no orientation of its own.
+    Others are tried if the organs fit their priors poorly, or if the scan has no orientation of its own. One
+    structure that keeps to no side says nothing of the orientation.
     """
     organs, drawing = organ_priors(expert.heads, expert.parents), segment(turn.apply(scan), False)
-    if scan.is_picture or not organs:
+    if scan.is_picture or not organs or (len(organs) == 1 and expert.plan.augmentation.mirror):
         return turn, drawing
 
     def fit(each: Drawing, mirrored: int | None = None) -> float:

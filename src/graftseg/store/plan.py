@@ -88,7 +88,7 @@ class Augmentation(Frozen):
 class Plan(Frozen):
     """One of `minutes` and `steps` is the budget. `focus` is the share of crops centred on a structure.
 
-    `negatives` is the share that come from parts of 2D images without any structure.
+    `synthetic` is the share that come from examples with no finding or with two, which are made from 2D images.
     """
 
     view: View
@@ -99,7 +99,7 @@ class Plan(Frozen):
     minutes: float | None
     steps: int | None
     decoder_layers: int = 1
-    negatives: float = 0.0
+    synthetic: float = 0.0
 
     def describe(self) -> str:
         view = self.view

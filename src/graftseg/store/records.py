@@ -198,9 +198,15 @@ class Manifest(Frozen):
 
 
 def organ_priors(heads: Sequence[Structure], parents: Mapping[str, str]) -> dict[str, Prior]:
-    """The priors of the structures that lie in no other, and that nearly every case has at much the same size."""
+    """The priors of the structures that lie in no other, and that nearly every case has at much the same size.
+
+    One that is alone, and holds nothing, could be a lesion unless its size hardly varies.
+    """
     names = {head.name for head in heads}
-    return {h.name: h.prior for h in heads if h.prior and h.prior.is_organ and parents.get(h.name) not in names}
+    found = {h.name: h.prior for h in heads if h.prior and h.prior.is_organ and parents.get(h.name) not in names}
+    return {
+        name: prior for name, prior in found.items() if len(found) > 1 or prior.is_regular or name in parents.values()
+    }
 
 
 def family_parents(family: Sequence[Expert]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from graftseg.devices import Compute
 from graftseg.errors import TrainingError
 from graftseg.progress import Update
 from graftseg.store.records import Expert
+from graftseg.training.averaging import WeightAverage
 from graftseg.training.budget import Budget
 from graftseg.training.checkpoint import Checkpoint
 from graftseg.training.crops import augmentation
@@ -26,6 +27,7 @@ from graftseg.training.validation import Validation
 _VALIDATION_CROPS = 24
 _VALIDATION_SLABS = 6
 _JOINING = 0.3, 0.75
+_AVERAGED, _FOLLOWING = 0.05, 0.1
 _STORING_S = 2.0
 
 
@@ -66,17 +68,22 @@ class Assignment:
         network = blueprint.trainable(self.start, self.weights)
         objective = self.objective(network, blueprint.recipe.objective, compute, lambda: first.batch(own), crops)
 
-        def score(step: int) -> tuple[int, int, dict[str, float]]:
+        average, joining = WeightAverage(_FOLLOWING), self._joining
+
+        def score(step: int, weights: Mapping[str, Tensor]) -> tuple[int, int, dict[str, float]]:
             if not (validation and held_out):
                 return step, 0, {}
             if not objective.seconds_per_px:
                 network.eval()
                 objective.validate()
-            return step, *validation.run(network.own_weights(), objective.seconds_per_px)
+            return step, *validation.run(weights, objective.seconds_per_px)
 
         def before_step(course: Course) -> None:
-            if self.spare and course.done >= self._joining and course.step >= self.least_steps:
-                course.scores = course.scores or score(course.step)
+            # The rate is still high, so an average of the latest weights comes nearer to the final ones.
+            if self.spare and validation and not course.scores and course.done >= joining - _AVERAGED:
+                average.update(network.own_weights())
+            if self.spare and course.done >= joining and course.step >= self.least_steps:
+                course.scores = course.scores or score(course.step, average.weights)
                 objective.draw, objective.held_out = lambda: later.batch(own), ()
 
         def reserve_s() -> float:
@@ -84,12 +91,12 @@ class Assignment:
             return _STORING_S + (validation.reserve_s(objective.seconds_per_px) if validation and is_due else 0)
 
         fitted = fit(blueprint, objective, rng, self.budget, reserve_s, self.checkpoint, update, before_step)
-        return replace(fitted, scores=fitted.scores or score(fitted.curve[-1].step)), objective
+        return replace(fitted, scores=fitted.scores or score(fitted.curve[-1].step, fitted.weights)), objective
 
     @property
     def _joining(self) -> float:
         """The share of training after which the spare cases join: the sooner, the larger their part of the data."""
-        cases = sum(not entry.is_negative for entry in self.entries) + len(self.spare)
+        cases = sum(not entry.is_synthetic for entry in self.entries) + len(self.spare)
         return float(np.clip(1 - 4 * len(self.spare) / cases, *_JOINING))
 
 

@@ -138,7 +138,7 @@ def _learned(
         heads = describe_heads(dataset.structures, placement, guides.structures, prepared, parents)
         labels = LabelCheck.of(cache, [*prepared.training, *prepared.spare])
         # Where the labels are in doubt, the held-out score decides, and must not be taken too soon.
-        entries, least_steps = [*prepared.training, *prepared.negatives], 0 if labels.follow_images else STEPS_TO_TELL
+        entries, least_steps = [*prepared.training, *prepared.synthetic], 0 if labels.follow_images else STEPS_TO_TELL
         assignment = Assignment(
             blueprint,
             entries,

@@ -14,7 +14,7 @@ from graftseg.scans import Scan
 from graftseg.training.budget import Budget
 from graftseg.training.crops.cache import Entry, SliceCache
 from graftseg.training.crops.coding import Coded
-from graftseg.training.crops.negatives import negative_crop
+from graftseg.training.crops.synthetic import synthetic_examples
 from graftseg.training.plan.anatomy import Measured, measure
 from graftseg.training.plan.fingerprint import Fingerprint
 from graftseg.training.reading import Reader
@@ -22,7 +22,7 @@ from graftseg.training.reading import Reader
 _FIRST_LOOK_CASES = 32
 _MEASURED_CASES = 200
 _LEAST_CASES = 5
-_MOST_NEGATIVES, _MOST_NEGATIVES_PER_CASE = 300, 4
+_MOST_SYNTHETIC, _MOST_ROUNDS, _WITH_COPY = 500, 4, 0.6
 # Shares of the budget: what each pass may take, and the point after which training is not worth starting.
 _FIRST_LOOK_SHARE = 0.06
 _READING_SHARE = 0.25
@@ -31,13 +31,13 @@ _TOO_LATE_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Prepared:
-    """`spare` are the `held_out` cases that teach once they have been scored. `negatives` are cut from the others."""
+    """`spare` are the `held_out` cases that teach once they have been scored. `synthetic` are made from the others."""
 
     cache: SliceCache
     training: list[Entry] = field(default_factory=list)
     held_out: dict[Case, Entry] = field(default_factory=dict)
     spare: list[Entry] = field(default_factory=list)
-    negatives: list[Entry] = field(default_factory=list)
+    synthetic: list[Entry] = field(default_factory=list)
     measured: list[Measured] = field(default_factory=list)
 
 
@@ -75,7 +75,7 @@ def prepare(
     `study` may add to a case's labels. `on_negative` is shown each negative example, with its patient.
     """
     prepared, rng = Prepared(cache), np.random.default_rng(0)
-    negatives_per_case = min(math.ceil(_MOST_NEGATIVES / len(reader.cases)), _MOST_NEGATIVES_PER_CASE)
+    rounds = min(math.ceil(_MOST_SYNTHETIC / (1 + _WITH_COPY) / len(reader.cases)), _MOST_ROUNDS)
     until_s = budget.elapsed_s + budget.share_s(_READING_SHARE)
 
     def count() -> int:
@@ -90,11 +90,11 @@ def prepare(
             prepared.held_out[case] = entry
         else:
             prepared.training.append(entry)
-            for _ in range(negatives_per_case * (len(prepared.negatives) < _MOST_NEGATIVES)):
-                if crop := negative_crop(scan, coded, rng):
-                    empty = replace(coded, codes=np.zeros(crop.geometry.shape, coded.codes.dtype))
-                    prepared.negatives.append(replace(cache.add(crop, empty), is_negative=True))
-                    on_negative(crop, case.patient)
+            for _ in range(rounds * (len(prepared.synthetic) < _MOST_SYNTHETIC)):
+                for example, own in synthetic_examples(scan, coded, rng, with_copy=rng.random() < _WITH_COPY):
+                    prepared.synthetic.append(replace(cache.add(example, own), is_synthetic=True))
+                    if not prepared.synthetic[-1].places:
+                        on_negative(example, case.patient)
         if reader.teaches(case):
             prepared.spare.extend([entry] * (case in reader.held_out))
             if entry.places and len(prepared.measured) < _MEASURED_CASES:

@@ -91,6 +91,8 @@ class OwnMasks:
 
         whole = stacked(name)
         for inner in (each for each in inside if each != name):
-            elsewhere = (stacked(host) for host in self.hosts.get(inner, ()) if host in self.drawings.keys() - inside)
-            whole |= stacked(inner) & ~functools.reduce(np.logical_or, elsewhere, np.False_)
+            part = stacked(inner)
+            for host in (self.drawings.keys() - inside).intersection(self.hosts.get(inner, ())):
+                part &= ~stacked(host)
+            whole |= part
         return box, whole

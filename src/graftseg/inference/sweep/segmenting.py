@@ -96,10 +96,10 @@ def segment(
 
 
 def _remove_outside_scan(drawing: Drawing, structures: Sequence[Structure], parents: Mapping[str, str]) -> None:
-    """In place. What could be a lesion stays, however small it is."""
-    organs = organ_priors(structures, parents)
-    is_anatomy = organs.keys() <= known_single(structures, parents) or all(p.is_regular for p in organs.values())
-    for organ in outside_scan(drawing.findings, organs) if is_anatomy else ():
+    """In place. What could be a lesion stays, if the network is sure of it."""
+    for organ in outside_scan(drawing.findings, organ_priors(structures, parents)):
+        if drawing.findings[organ].is_confident and organ not in known_single(structures, parents):
+            continue
         box = drawing.box(organ, parents) or ()
         mask = drawing.mask(organ, parents, box)
         for values in (drawing.indices, *drawing.layers.values()):

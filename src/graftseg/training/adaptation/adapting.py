@@ -141,7 +141,7 @@ def _adapted(
     for note in kinship.notes(parents):
         progress.say(note)
     training, replaced = (
-        fitted.record(sum(not entry.is_negative for entry in source.entries) if source else 0),
+        fitted.record(sum(not entry.is_synthetic for entry in source.entries) if source else 0),
         replaces if placement.relatives else start,
     )
     expert = newcomer.record(

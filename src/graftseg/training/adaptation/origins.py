@@ -100,7 +100,7 @@ class LabelledScans:
             heads = describe_heads(self.structures, setting.placement, (), prepared, parents)
             plan = with_anatomy(plan, prints, prepared.measured, names, parents, (), recipe)
             # The source's Dice says little of the target's, so only the user's split holds cases out.
-            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *prepared.spare, *prepared.negatives]))
+            yield Knowledge(plan, heads, parents, (cache, [*prepared.training, *prepared.spare, *prepared.synthetic]))
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from graftseg.networks.segmenter import Segmenter
 from graftseg.store.priors import Prior
 from graftseg.training.adaptation.crops import Domain
 from graftseg.training.adaptation.proposals import Proposer
 from graftseg.training.adaptation.vetting import vet
+from graftseg.training.averaging import WeightAverage
 from graftseg.training.budget import Budget
 from graftseg.training.crops.cache import Entry
 from graftseg.training.fitting import Blueprint
@@ -31,23 +31,18 @@ class Teacher:
     ) -> None:
         self._target, self._proposer, self._priors = target, proposer, priors
         self._blueprint, self._budget = blueprint, budget
-        self._weights: dict[str, Tensor] = {}
+        self._average = WeightAverage(_FOLLOWING)
         self._waiting = deque(range(len(target.entries)))
         self._labelled: dict[int, tuple[Entry, dict[int, float]]] = {}
         self._runs: dict[int, range] = {}
         self._owed_px, self._looks = 0.0, 0
 
     def follow(self, student: Segmenter) -> None:
-        self._weights = {
-            name: self._weights[name].lerp(weight, _FOLLOWING)
-            if self._weights and weight.is_floating_point()
-            else weight.clone()
-            for name, weight in student.own_weights().items()
-        }
+        self._average.update(student.own_weights())
 
     def begin(self) -> None:
         """Label enough scans to start on."""
-        network, slices = self._blueprint.frozen(self._weights), 0
+        network, slices = self._blueprint.frozen(self._average.weights), 0
         until_s = self._budget.elapsed_s + self._budget.left_s * _FIRST_SHARE
         for count in range(1, len(self._waiting) + 1):
             slices += self._label(network).slicing.count
@@ -62,7 +57,7 @@ class Teacher:
         """
         self._owed_px += pixels
         due = int(len(self._waiting) * (1 + _RELABELLINGS * done)) - self._looks
-        network = self._blueprint.frozen(self._weights) if self._owed_px > 0 and due > 0 else None
+        network = self._blueprint.frozen(self._average.weights) if self._owed_px > 0 and due > 0 else None
         for _ in range(min(due, len(self._waiting))):
             if network and self._owed_px > 0:
                 self._label(network)

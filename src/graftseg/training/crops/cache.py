@@ -50,7 +50,7 @@ class Entry:
     `darkest` is each channel's lowest value, and `dark_share` the share of the scan that is about as dark.
 
     Where a teacher made the labels, the voxels of `doubted` structures count as unknown, and `strays` are places
-    that it marked by mistake. One that `is_negative` is no case, but a part of one without any structure.
+    that it marked by mistake. One that `is_synthetic` is no case, but was made from one.
     """
 
     offset: int
@@ -65,7 +65,7 @@ class Entry:
     dark_share: float
     doubted: tuple[int, ...] = ()
     strays: NDArray[np.uint16] | None = None
-    is_negative: bool = False
+    is_synthetic: bool = False
 
 
 class SliceCache:

@@ -17,7 +17,7 @@ from graftseg.training.crops.resampling import Cut, resampled
 
 _LESION_WEIGHT = 2.3  # against 1 for an organ, which is in view around the lesion anyway
 _LEVELLED = 0.85  # the other crops are as the scan is before its organ has been found
-_ENOUGH_NEGATIVES = 50
+_ENOUGH_SYNTHETIC = 50
 _JITTER = 0.25  # of the crop's side
 _KEPT_INSIDE = 0.4  # of the crop's side, between its centre and the slice's edge
 
@@ -66,11 +66,11 @@ class Sampler:
         device: torch.device,
     ) -> None:
         self.cache, self.covers, self.plan, self.rng = cache, covers, plan, rng
-        self.entries = [entry for entry in entries if not entry.is_negative]
-        self._negatives = [entry for entry in entries if entry.is_negative]
-        # A few negatives, seen again and again, would only be learned by heart.
-        self._negative_share = plan.negatives * min(
-            len(self._negatives) / min(len(self.entries) or 1, _ENOUGH_NEGATIVES), 1
+        self.entries = [entry for entry in entries if not entry.is_synthetic]
+        self._synthetic = [entry for entry in entries if entry.is_synthetic]
+        # A few synthetic examples, seen again and again, would only be learned by heart.
+        self._synthetic_share = plan.synthetic * min(
+            len(self._synthetic) / min(len(self.entries) or 1, _ENOUGH_SYNTHETIC), 1
         )
         self.lesions, self.device = lesions, device
         holders = ([entry for entry in entries if s in entry.places] for s in range(len(covers)))
@@ -87,8 +87,8 @@ class Sampler:
     def _pick(self) -> tuple[Entry, int, NDArray[np.float64]]:
         """A case, a slice and a point (x, y): on a structure, whatever its size, or anywhere."""
         rng = self.rng
-        if self._negatives and rng.random() < self._negative_share:
-            entry = self._negatives[rng.integers(len(self._negatives))]
+        if self._synthetic and rng.random() < self._synthetic_share:
+            entry = self._synthetic[rng.integers(len(self._synthetic))]
             return entry, 0, rng.random(2) * entry.size_px[::-1]
         if self._holders and rng.random() < self.plan.focus:
             structure, holders = self._holders[rng.choice(len(self._holders), p=self._shares)]

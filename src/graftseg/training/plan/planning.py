@@ -24,7 +24,7 @@ _CROP_PX = 112
 _CROPS_PER_CORE_MINUTE = 900  # nominal, so that a plan does not depend on the machine's load
 _USUAL_BATCH = 6
 _MANY_STRUCTURES = 5
-_NEGATIVES = 0.12
+_SYNTHETIC = 0.22
 _WARP_PX = 2.5
 SMOOTHING_STEPS = 0.8
 _SHARING_PX = 2.0
@@ -97,7 +97,7 @@ def make_plan(
         crop_px=crop_px,
         batch=batch,
         focus=0.8,
-        negatives=_NEGATIVES if view.is_for_pictures else 0.0,
+        synthetic=_SYNTHETIC if view.is_for_pictures else 0.0,
         augmentation=_augmentation(crops / crops_per_pass, mirror, any_way_up, view),
         minutes=budget.minutes,
         steps=budget.steps,
