@@ -8,7 +8,6 @@ from variants import HEART, derive, write_livers
 
 from graftseg import DataError, GraftsegError, Model
 from graftseg.demo.phantoms import write_hearts
-from graftseg.store.signs import Adaptation
 
 FORMAT_2 = Path(__file__).parent / "fixtures" / "format-2"
 
@@ -25,18 +24,18 @@ def lenient(tmp_path):
 
 
 def test_an_expert_alone_adapts_to_ct_never_reads_its_labels_and_changes_no_other_mask(
-    model, cts, heart_scan, tmp_path, lenient
+    model, cts, heart_scan, tmp_path
 ):
     target, new_cts = shutil.copytree(cts, tmp_path / "cts"), write_hearts(tmp_path / "new", 3, 6, 64, 3, ct=True)
     for labels in (target / "labelsTr").iterdir():
         labels.write_bytes(b"reading this would fail")
     before = model.predict(heart_scan)
-    expert = model.adapt(from_expert="heart", target=target, name="ct", steps=30, recipe=lenient())
-    assert (expert.family, expert.replaces) == ("ct", "heart")
+    expert = model.adapt(from_expert="heart", target=target, name="ct", steps=50)
+    assert (expert.family, expert.replaces, expert.adaptation.verdict) == ("ct", "heart", "plausible")
     assert list(expert.adaptation.signs) == list(HEART)
     after, adapted = model.predict(heart_scan), model.evaluate(new_cts)
     assert after.experts == ("heart",) and np.array_equal(before.mask, after.mask)
-    assert not adapted.failures and adapted.dice > model.evaluate(new_cts, expert="heart").dice + 10
+    assert not adapted.failures and adapted.dice > max(80, model.evaluate(new_cts, expert="heart").dice + 10)
 
 
 def test_an_inverted_target_in_the_second_of_two_channels_is_found(model, hearts, new_hearts, tmp_path):
@@ -61,7 +60,7 @@ def test_colour_pictures_teach_grey_ones(moles, new_moles, tmp_path):
 
 
 def test_an_adaptation_that_makes_no_sense_is_not_stored(model, tmp_path, contents):
-    before, livers = contents(model.folder), write_livers(tmp_path / "livers", 3, 0, side=8)  # too small for a heart
+    before, livers = contents(model.folder), write_livers(tmp_path / "livers", 3, 0, side=16)
     with pytest.raises(GraftsegError, match="did not work, and nothing was stored"):
         model.adapt(from_expert="heart", target=livers, name="liver", steps=6)
     assert contents(model.folder) == before

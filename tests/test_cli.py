@@ -10,7 +10,6 @@ import pytest
 from graftseg import progress
 from graftseg.cli import main
 from graftseg.demo import run_demo
-from graftseg.store.signs import Adaptation
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def test_learn_then_info(run, moles, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "_LINE_EVERY_S", 0)
     code, out, err = run("learn", tmp_path / "m", moles, "--name", "skin", "--steps", 2, "--label", "1=[b]mole")
     assert code == 0
-    assert "founds family 'skin'" in err and "left" in err and "validation Dice" in err and "\x1b" not in err
+    assert "'skin' starts its own family" in err and "left" in err and "validation Dice" in err and "\x1b" not in err
     assert "[b]mole" in out and "[b]mole" in run("info", tmp_path / "m")[1]
     summary = json.loads(run("info", tmp_path / "m", "--json")[1])
     family = {"name": "skin", "experts": ["skin"], "labels": {"1": "[b]mole"}, "parents": {}, "hosts": {}}
@@ -107,9 +106,8 @@ def test_help_and_info_import_nothing_heavy(heart_model):
         assert "typer" in imported and not imported & {"torch", "numpy"}
 
 
-def test_the_demo_routes_every_scan_and_forgets_nothing(capsys, monkeypatch):
-    monkeypatch.setattr(Adaptation, "quality", 0.5)  # so few steps would be refused
-    assert run_demo(None, None, None, steps=6)
+def test_the_demo_routes_every_scan_and_forgets_nothing(capsys):
+    assert run_demo(None, None, None, steps=45)
     assert "before the moles: 4 of 4" in capsys.readouterr().out
 
 

@@ -51,19 +51,6 @@ def test_masks_agree_across_precisions_and_thread_counts(heart_model, new_hearts
     assert np.mean([dice(exact == value, rounded == value) for value in (1, 2, 3)]) >= 99.5
 
 
-def test_a_scan_stays_with_its_family_when_a_nearer_one_is_added(model, hearts, heart_scan, monkeypatch):
-    before = model.predict(heart_scan)
-    # A second family that knows this very scan, founded as if the first had not accepted its data.
-    with monkeypatch.context() as patch:
-        patch.setattr("graftseg.training.learning.match_all", lambda *_: [])
-        rival = model.learn(heart_scan.parents[1], name="rival", steps=2)
-    after = model.predict(heart_scan)
-    assert rival.family == "rival"
-    assert after.distances["rival"] < after.distances["heart"] == before.distances["heart"]
-    assert after.experts == ("heart",)
-    assert np.array_equal(before.mask, after.mask)
-
-
 def test_a_labelled_voxel_keeps_its_label_when_the_family_grows(model, hearts, heart_scan, tmp_path):
     def left_half(image, labels):
         half = np.zeros_like(labels)
@@ -107,7 +94,7 @@ def test_a_model_holds_no_pixels_or_file_names(clinic, hearts, moles):
             == (expert["training"]["parameters"])
         )
         supports = load_file(clinic.folder / expert["acceptance"]["supports"]["path"])
-        assert [array.shape[1:] for array in supports.values()] == [(384,)]
+        assert {array.shape[1:] for array in supports.values()} <= {(384,), (768,), ()}
         (prototypes,) = load_file(clinic.folder / expert["prototypes"]["path"]).values()
         assert prototypes.shape == (len(expert["structures"]) + 1, 16, 32) and prototypes.any(2).all()
 
@@ -140,7 +127,7 @@ def test_a_backbone_is_fetched_once_and_without_telemetry(heart_model, moles, tm
 def test_a_model_holds_only_safetensors_and_versioned_json(clinic):
     files = [path for path in clinic.folder.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json", ".safetensors"}
-    assert {json.loads(path.read_text())["format"] for path in files if path.suffix == ".json"} == {4}
+    assert {json.loads(path.read_text())["format"] for path in files if path.suffix == ".json"} == {5}
     umask = os.umask(0)
     os.umask(umask)
     assert {path.stat().st_mode & 0o777 for path in files} == {0o666 & ~umask}

@@ -37,5 +37,5 @@ def test_a_model_of_format_1_learns_on_and_keeps_its_masks(hearts, tmp_path):
     )
     before = model.predict(scan, expert="heart").mask
     model.learn(hearts, name="further", replaces="heart", steps=2)
-    assert [expert["format"] for expert in model.info()["experts"]] == [1, 1, 1, 4]
+    assert [expert["format"] for expert in model.info()["experts"]] == [1, 1, 1, 5]
     assert (Model(model.folder).predict(scan, expert="heart").mask == before).all()

@@ -47,6 +47,29 @@ def write_livers(folder, count, seed, side=48):
     return folder
 
 
+ABDOMEN = {"liver": 1, "spleen": 2, "kidney": 3, "aorta": 4}
+
+
+def write_abdomens(folder, count, seed):
+    """CT-like volumes with three organs at their own sides and heights, and a tube that runs out at both ends."""
+    rng, shape = np.random.default_rng(seed), np.array([48, 48, 40])
+    places = np.indices(shape).transpose(1, 2, 3, 0) / shape
+    for number in range(count):
+        moved = places - rng.uniform(-0.03, 0.03, 3)
+        labels = 4 * (np.linalg.norm(moved[..., :2] - [0.47, 0.36], axis=-1) < 0.05)
+        organs = ((0.67, 0.57, 0.68), 0.2), ((0.24, 0.42, 0.72), 0.11), ((0.7, 0.34, 0.24), 0.11)
+        for value, (centre, radius) in enumerate(organs, 1):
+            labels[np.linalg.norm(moved - centre, axis=-1) < radius * rng.uniform(0.9, 1.1)] = value
+        body = np.linalg.norm((moved[..., :2] - 0.5) / [0.47, 0.4], axis=-1) < 1
+        image = np.choose(labels, [np.where(body, -60, -1000), 100, 100, 160, 220]) + rng.normal(0, 10, shape)
+        arrays = {f"imagesTr/abdomen_{number:02d}_0000": image, f"labelsTr/abdomen_{number:02d}": labels}
+        for stem, array in arrays.items():
+            (folder / stem).parent.mkdir(parents=True, exist_ok=True)
+            nib.save(nib.Nifti1Image(array.astype(np.int16), np.diag([6, 6, 6, 1])), folder / f"{stem}.nii.gz")
+    _declare(folder, ABDOMEN, ["CT"])
+    return folder
+
+
 def _declare(folder, names, channels):
     declaration = {"channel_names": dict(enumerate(channels)), "labels": {"background": 0, **names}}
     (folder / "dataset.json").write_text(json.dumps(declaration | {"file_ending": ".nii.gz"}))

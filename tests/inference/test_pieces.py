@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch.nn import functional as F
 
-from graftseg.inference.appearance import Supports
 from graftseg.inference.joining import join
 from graftseg.inference.nesting import ancestors
+from graftseg.inference.supports import Spread
 from graftseg.inference.sweep.cleanup import drop_strays
 from graftseg.inference.sweep.drawing import Drawing
 from graftseg.inference.sweep.tiling import tiled_logits
@@ -55,16 +55,23 @@ def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
     assert join(maps, [["liver"]], {"liver": 6}, PARENTS, {}).tolist() == [[[0, 6, 6, 0]]]
 
 
-def _cleaned(row, **single_piece):
+def _cleaned(row, confidence=150, **single_piece):
     labels = np.array([[row]], np.uint8)
     structures = [Structure(name=name, value=0, data_value=0, single_piece=one) for name, one in single_piece.items()]
-    drop_strays(labels, structures, PARENTS)
+    drop_strays(labels, np.full_like(labels, confidence), structures, PARENTS)
     return labels.ravel().tolist()
 
 
 def test_strays_go_while_a_rival_piece_and_scattered_lesions_stay():
     row = [1, 1, 2, 1, 1, 1, 0, 1, 2, 0, 1, 1, 1, 0, 3, 3, 3, 0, 3]
     assert _cleaned(row, liver=True, tumour=False, node=False) == [*row[:7], 0, 0, *row[9:]]
+
+
+def test_a_confident_second_lesion_stays_but_not_a_second_organ():
+    row = [1, 1, 1, 0, 1, 0, 2]
+    assert _cleaned(row[:5], 250, mole=True) == row[:5]
+    assert _cleaned(row[:5], 150, mole=True) == [1, 1, 1, 0, 0]
+    assert _cleaned(row, 250, spleen=True, kidney=True) == [1, 1, 1, 0, 0, 0, 2]
 
 
 def test_a_nested_stray_leaves_no_hole_in_its_parent():
@@ -90,5 +97,6 @@ def test_the_spread_distance_is_a_mahalanobis_distance_with_a_ridge():
     centred, offsets = supports - supports.mean(0), features - supports.mean(0)
     metric = torch.linalg.inv(torch.eye(10) + centred.T @ centred / (0.3 * centred.square().sum(1).mean()))
     torch.testing.assert_close(
-        Supports(supports, "spread").distance(features), ((offsets @ metric) * offsets).sum(1).sqrt()
+        torch.tensor([Spread(supports).distance(each) for each in features], dtype=torch.double),
+        ((offsets @ metric) * offsets).sum(1).sqrt(),
     )

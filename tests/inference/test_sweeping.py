@@ -151,5 +151,5 @@ def test_a_guide_takes_no_voxel_from_the_experts_own_structures():
         heads,
         {},
         0.5,
-    ).draw(patches(torch.tensor([[[0.6, 0.4, 0]], [[1, 1, 0.0]]]), (1, 3)), target)
+    ).draw(patches(torch.tensor([[[0.6, 0.4, 0]], [[1, 1, 0.0]]]), (1, 3)), target, np.zeros_like(target))
     assert target.tolist() == [[1, 2, 0]]
