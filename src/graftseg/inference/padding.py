@@ -11,20 +11,22 @@ from graftseg.scans import Geometry, Scan
 _COMPRESSION_NOISE = 0.04  # of the range of values
 _STRAIGHT = 0.4  # of a side of the box, filled
 _MUCH_SMALLER = 0.7  # of the usual share
+_MOSTLY_BLANK = 0.52
 _LEAST_SIDE_PX = 16
 
 
 def content_box(scan: Scan, usual_share: float | None) -> Box | None:
     """The part of an image to segment, if it fills much less of it than the training images did. Else None.
 
-    Where their `usual_share` is not known, only a border with straight inner edges counts as padding.
+    Where their `usual_share` is not known, a border counts as padding if it has straight inner edges, and takes
+    about half of the image or more.
     """
     found = _content(scan) if scan.is_picture else None
     if found is None:
         return None
     (start, stop, is_straight), shape = found, np.array(scan.geometry.shape[1:])
     share = (stop - start).prod() / shape.prod()
-    if share > _MUCH_SMALLER * (usual_share or 1) or not (usual_share or is_straight):
+    if share > (_MUCH_SMALLER * usual_share if usual_share else _MOSTLY_BLANK * is_straight):
         return None
     if usual_share and not (is_straight and usual_share > _MUCH_SMALLER):
         size = np.minimum((stop - start) / usual_share**0.5, shape).astype(int)

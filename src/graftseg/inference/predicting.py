@@ -14,6 +14,7 @@ from graftseg.inference.hosts import hosts_in_scan
 from graftseg.inference.joining import join
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
+from graftseg.inference.padding import content_box, cropped
 from graftseg.inference.passes import Pass, passes
 from graftseg.inference.reorienting import AS_STORED, Turn, best_oriented, turned_samples
 from graftseg.inference.result import Result
@@ -94,8 +95,16 @@ class Predictor:
             raise DataError(
                 f"Expert '{self.expert.name}' cannot read this scan: {misfit(scan, self.expert.plan.view)}."
             )
-        is_settled = self.expert or scan.is_picture or (route.is_usual and scan.native.is_placed)
-        return route if is_settled else self._turned(route)
+        if self.expert or (route.is_usual and (scan.is_picture or scan.native.is_placed)):
+            return route
+        return self._unpadded(route) if scan.is_picture else self._turned(route)
+
+    def _unpadded(self, route: Route) -> Route:
+        """The route of a 2D image without its padding, if that is nearer an expert."""
+        if not (box := content_box(route.frames[0], None)):
+            return route
+        inner = self._route([cropped(frame, box) for frame in route.frames])
+        return min(route, replace(inner, frames=route.frames), key=Route.precedence)
 
     def _turned(self, route: Route) -> Route:
         """The route in another orientation, if the scan is then an ordinary one, and clearly nearer an expert."""

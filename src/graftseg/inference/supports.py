@@ -15,6 +15,10 @@ from graftseg.store.records import Limits, Size
 AUGMENTED_SCANS, AUGMENTATIONS = 4, 4
 """With the method "spread", each of the first few scans is followed by this many changed copies."""
 
+FEWEST_PATIENTS = 2.5
+"""Distances to fewer patients' supports are hardly longer than to this many."""
+
+_PER_PATIENT = 0.6
 _NEIGHBOURS = 5
 _RIDGE = 0.3
 # The factor by which a size may fall below, and rise above, all of an expert's scans at no cost. A finer
@@ -89,6 +93,11 @@ class Supports:
     def patients(self) -> int:
         return len(self._scans[1].unique())
 
+    @property
+    def sparseness(self) -> float:
+        """The factor by which all distances are longer than they would be to the supports of many patients."""
+        return 1 + _PER_PATIENT / max(self.patients, FEWEST_PATIENTS)
+
     def left_out(self) -> list["Distance"]:
         """Each training scan's distance as a new patient would have it. Empty if there is only one patient."""
         return [self.distance(scan, self.traits, patient) for scan, patient in self.scans() if self.patients > 1]
@@ -142,8 +151,8 @@ class Distance:
             pair = self.ratio, other.ratio
         elif (ours.method, ours.limits.encoder.architecture) != (theirs.method, theirs.limits.encoder.architecture):
             pair = self.pooled, other.pooled
-        elif ours.method == "neighbours":  # its threshold makes up for the longer distances to few supports
-            pair = self.ratio, other.ratio
+        elif ours.method == "neighbours":
+            pair = self.own / ours.sparseness, other.own / theirs.sparseness
         else:
             pair = self.own, other.own
         return (pair[0] + 1e-3) / (pair[1] + 1e-3)

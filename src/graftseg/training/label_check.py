@@ -18,15 +18,15 @@ STEPS_TO_TELL = 40
 _MOST_CASES, _LEAST_CASES, _CONTROLS = 32, 3, 5
 _MOST_SIDE_PX = 192
 _SIGNIFICANT, _LEAST_EFFECT = 2.5, 0.6
-_BEYOND_CHANCE, _LEARNED_ANYWAY, _POOR = 25, 90, 20  # Dice in percent
+_BEYOND_CHANCE, _SAME_MASKS, _POOR = 25, 88, 20  # Dice in percent
 
 
 @dataclass(frozen=True)
 class LabelCheck:
     """A permutation test: each case's mask is laid over its own image, and over other cases' images.
 
-    The outlines `follow_images` if they fit their own images' edges better. `chance_dice` is that between the masks
-    of two cases.
+    The outlines `follow_images` if they fit their own images' edges better, or if all masks are so alike that
+    their pairing does not matter. `chance_dice` is that between the masks of two cases.
     """
 
     follow_images: bool
@@ -52,7 +52,8 @@ class LabelCheck:
         table = np.array(alignments)
         gains = (table[:, 0] - table[:, 1:].mean(1)) / (table[:, 1:].var(1, ddof=1).mean() ** 0.5 + 1e-6)
         least = max(_SIGNIFICANT / math.sqrt(len(cases)), _LEAST_EFFECT)
-        return cls(bool(gains.mean() > least), fmean(overlaps or [0]))
+        chance_dice = fmean(overlaps or [0])
+        return cls(bool(gains.mean() > least) or chance_dice > _SAME_MASKS, chance_dice)
 
     def doubtful(self, names: Sequence[str], training: Training, force: bool) -> tuple[str, ...]:
         """The structures whose masks will need review, given the held-out Dice.
@@ -61,7 +62,7 @@ class LabelCheck:
         """
         dice, steps = training.validation_dice, training.steps
         score = fmean(dice.values()) if dice else None
-        is_learned = score is not None and score >= min(self.chance_dice + _BEYOND_CHANCE, _LEARNED_ANYWAY)
+        is_learned = score is not None and score >= min(self.chance_dice + _BEYOND_CHANCE, _SAME_MASKS)
         if self.follow_images or is_learned or steps < STEPS_TO_TELL:
             is_early = (training.scored_step or steps) < STEPS_TO_TELL <= steps
             return tuple(names) if score is not None and score < _POOR and not is_early else ()

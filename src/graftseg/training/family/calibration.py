@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graftseg.inference.appearance import Features, Traits, encode, resized, thumbnails
-from graftseg.inference.supports import AUGMENTED_SCANS, Supports
+from graftseg.inference.supports import AUGMENTED_SCANS, FEWEST_PATIENTS, Supports
 from graftseg.inference.sweep.slicing import acquired_axis
 from graftseg.networks.vit import VisionTransformer
 from graftseg.recipes import Architecture, Matching
@@ -28,7 +28,6 @@ _MOST_PARTS = 24
 # adds to it.
 _OTHER_KIND = {(True, True): (0.76, 0.7), (True, False): (0.35, 0.45), (False, False): (0.23, 0.11)}
 _MEASURED_BLOCK, _LAST_BLOCK = 6, 12
-_FEWEST_PATIENTS = 2.5
 _PATIENTS_FOR_A_TAIL = 10
 _BEYOND_OWN = 1.1
 _USUAL_WITHOUT_A_TAIL = 0.95
@@ -142,7 +141,7 @@ class Calibration:
 
     def _other_kind(self, at_last_block: bool) -> float:
         least, per_patient = _OTHER_KIND[self._is_flat or at_last_block, at_last_block]
-        return least + per_patient / max(len(self._patients), _FEWEST_PATIENTS)
+        return least + per_patient / max(len(self._patients), FEWEST_PATIENTS)
 
     def _use_whole_encoder(self) -> None:
         if self._matching.method == "neighbours" and has_known_scale(self._encoder.record.architecture):
