@@ -86,10 +86,10 @@ def test_the_papers_recipe_is_stored_routed_and_built_on_like_any_expert(model, 
     assert model.predict(scan).experts == ("further",)
 
 
-def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path, monkeypatch):
-    monkeypatch.setattr(Adaptation, "quality", 0.5)  # the fixture's tiny network would be refused
+def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path):
     model = Model(shutil.copytree(FORMAT_2 / "model", tmp_path / "model"), quiet=True)
-    expert = model.adapt(from_expert="tumour", target=write_livers(tmp_path / "livers", 3, 2), name="later", steps=2)
+    expert = model.adapt(from_expert="tumour", target=FORMAT_2 / "scans" / "liver.nii.gz", name="later", steps=2)
+    assert expert.adaptation.signs["tumour"].plausibility is None and expert.adaptation.verdict == "doubtful"
     assert [guide.name for guide in expert.guides] == ["liver"] and expert.parents == {"tumour": "liver"}
     assert model.predict(FORMAT_2 / "scans" / "liver.nii.gz", expert="later").status == "ok"
 

@@ -12,7 +12,6 @@ from variants import derive
 from graftseg import Model
 from graftseg.cli import main
 from graftseg.recipes import load_recipe
-from graftseg.store.signs import Adaptation
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,9 +30,9 @@ def workplace(tmp_path, monkeypatch, hearts, new_hearts, moles):
     return tmp_path
 
 
-def _run(page, monkeypatch, skipped=0):
+def _run(page, monkeypatch, skipped=0, steps=2):
     for line in "".join(_blocks(page, "sh")).splitlines()[skipped:]:
-        monkeypatch.setattr(sys, "argv", shlex.split(line.replace("--minutes 5", "--steps 2")))
+        monkeypatch.setattr(sys, "argv", shlex.split(line.replace("--minutes 5", f"--steps {steps}")))
         with pytest.raises(SystemExit) as stopped:
             main()
         assert stopped.value.code == 0, line
@@ -53,13 +52,11 @@ def test_the_commands_that_grow_a_family_succeed(workplace, monkeypatch, hearts)
 
 
 def test_the_commands_that_adapt_succeed(workplace, monkeypatch, heart_model, cts, capsys):
-    """Two steps teach a new network nothing, so here no result is refused."""
-    monkeypatch.setattr(Adaptation, "quality", 0.5)
     for name, source in {"clinic": heart_model.folder, "cts": cts, "other_hearts": workplace / "new_hearts"}.items():
         shutil.copytree(source, workplace / name)
-    _run("adapting.md", monkeypatch, skipped=1)
+    _run("adapting.md", monkeypatch, skipped=1, steps=60)
     assert Model("clinic").experts == ["heart", "ct", "other"]
-    assert capsys.readouterr().out.count("it is doubtful") == 2
+    assert capsys.readouterr().out.count("it is plausible") == 2
 
 
 def test_the_commands_that_report_succeed(workplace, monkeypatch, heart_model):

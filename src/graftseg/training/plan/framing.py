@@ -10,6 +10,7 @@ from graftseg.store.plan import Locating, View
 from graftseg.training.plan.anatomy import Measured, drawn_shapes, in_plane, is_mostly_whole, is_organ
 
 _SLACK_PX = 8  # by which a structure may stand out of the frame; prediction's margin is twice that
+_FIXED_PLACE = 0.15  # the standard deviation of an organ's centre, where the scan runs from -1 to 1
 _MOST_STEPS = 5
 _COARSE = 0.7  # the frame's organs are large, and are found as well at half of the cost
 _SHORT = 0.8  # of a scan's length
@@ -73,6 +74,8 @@ def _frame(cases: Sequence[Measured], slack_mm: float) -> list[int]:
 
     by_structure = list(zip(*(case.shapes for case in cases), strict=True))
     frame = [index for index, shapes in enumerate(by_structure) if all(shapes) and is_organ(shapes)]
+    if len(by_structure) == 1 and frame and np.std([s.centre[1:] for s in by_structure[0]], 0).max() > _FIXED_PLACE:
+        return []  # a lesion of regular size, which the next scan may have two of
     if not frame or not spans_all(frame):
         return []
     for index in sorted(frame, key=lambda index: sum(shape.voxels for shape in by_structure[index])):
