@@ -56,8 +56,20 @@ def adapted(expert: Expert) -> None:
     say(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
     signs = [(s, adaptation.signs[s.name]) for s in expert.structures if s.name in adaptation.signs]
     table(
-        ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality"),
-        [(s.name, s.value, e.agreement, e.confidence, e.plausibility, e.likeness, e.quality) for s, e in signs],
+        ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality", "verdict"),
+        [
+            (
+                s.name,
+                s.value,
+                e.agreement,
+                e.confidence,
+                e.plausibility,
+                e.likeness,
+                e.quality,
+                "plausible" if e.is_plausible else "doubtful",
+            )
+            for s, e in signs
+        ],
     )
     say(
         f"Judged without labels on {adaptation.judged_cases} scans, it is {adaptation.verdict} (quality "

@@ -16,7 +16,7 @@ _ALWAYS_PRESENT = 0.99
 
 def reasons(name: str, expert: Expert, drawing: Drawing) -> Iterator[Reason]:
     """For one of the expert's structures in one frame."""
-    if name in expert.doubtful:
+    if name in expert.doubtful or (expert.adaptation and name in expert.adaptation.doubtful):
         yield "low_quality"
     lengths = expert.acceptance.sizes_mm.get("length")
     usual_mm = math.sqrt(lengths.low * lengths.high) if lengths else None

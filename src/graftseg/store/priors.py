@@ -22,7 +22,8 @@ class Prior(Frozen):
     `presence` is the share of cases that have the structure, and nine in ten of those have at most `pieces`.
     `log_size` is the natural log of its volume. `place`, along Z, Y and X, is relative to the other structures.
     One that `is_dark` was often among the darkest things in its scans, as a lung is.
-    `cut` has, along Z, Y and X, the share of cases in which it reached the edge of the scan.
+    `cut` has, along Z, Y and X, the share of cases in which it reached the edge of the scan. `log_thickness` is
+    within a slice, and `contacts` has the share of its surface that lay against each of its expert's heads.
     """
 
     presence: float
@@ -31,6 +32,8 @@ class Prior(Frozen):
     place: tuple[Spread, Spread, Spread]
     is_dark: bool
     cut: tuple[float, float, float] | None = None
+    log_thickness: Spread | None = None
+    contacts: tuple[float, ...] = ()
 
     @property
     def size(self) -> float:

@@ -5,12 +5,14 @@ from typing import Literal
 
 from graftseg.recipes import Frozen
 
+_AGREES, _PLAUSIBLE = 0.89, 0.6
+
 
 class Signs(Frozen):
     """Of one structure, from 0 to 1, and higher is better.
 
     `agreement` is the Dice between its masks of a scan and of a changed copy, and `confidence` its mean chance.
-    `plausibility` is how well its size, pieces and place fit its prior. `likeness` is the cosine between its
+    `plausibility` is how well its size, place and shape fit its prior. `likeness` is the cosine between its
     prototype and the source's. Those two are None without a prior or a prototype.
     """
 
@@ -22,6 +24,11 @@ class Signs(Frozen):
     @property
     def quality(self) -> float:
         return self.agreement * self.confidence * (1 if self.plausibility is None else self.plausibility)
+
+    @property
+    def is_plausible(self) -> bool:
+        """Without a prior, a network that is consistently wrong would pass, so none does."""
+        return self.plausibility is not None and self.agreement >= _AGREES and self.quality >= _PLAUSIBLE
 
 
 class Adaptation(Frozen):
@@ -36,6 +43,10 @@ class Adaptation(Frozen):
     judged_cases: int
     signs: dict[str, Signs]
     verdict: Literal["plausible", "doubtful"]
+
+    @property
+    def doubtful(self) -> tuple[str, ...]:
+        return tuple(name for name, each in self.signs.items() if not each.is_plausible)
 
     @property
     def quality(self) -> float:

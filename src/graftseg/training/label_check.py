@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from graftseg.errors import TrainingError
 from graftseg.store.records import Training
 from graftseg.training.crops.cache import Entry, SliceCache
+from graftseg.training.edges import edge_alignment
 
 STEPS_TO_TELL = 40
 _MOST_CASES, _LEAST_CASES, _CONTROLS = 32, 3, 5
@@ -44,7 +45,7 @@ class LabelCheck:
             size = [max(round(side * scale), 2) for side in entry.size_px]
             turn = (cases[number:] + cases[:number])[: 1 + _CONTROLS]
             images, masks = zip(*(_slice(cache, each, depth, size) for each in turn), strict=True)
-            alignments.append([_alignment(image, masks[0]) for image in images])
+            alignments.append([edge_alignment(image, masks[0]) for image in images])
             own = masks[0].sum((1, 2)) > 0
             for other in masks[1:] if own.any() else ():
                 shared, total = torch.minimum(masks[0], other).sum((1, 2)), (masks[0] + other).sum((1, 2))
@@ -91,16 +92,3 @@ def _slice(cache: SliceCache, entry: Entry, depth: float, size: Sequence[int]) -
         for each in maps
     )
     return image, masks
-
-
-def _alignment(image: Tensor, masks: Tensor) -> float:
-    """The mean squared cosine between the masks' outlines and the image's edges, whatever their contrast."""
-
-    def structure_tensor(maps: Tensor) -> Tensor:
-        down, across = torch.gradient(F.avg_pool2d(maps, 3, 1, 1, count_include_pad=False), dim=(1, 2))
-        return torch.stack([down * down, across * across, math.sqrt(2) * down * across]).sum(1)
-
-    edges, outlines = structure_tensor(image), structure_tensor(masks)
-    flat = 1e-6  # where the image has no edge, any direction is as good as another
-    edges[:2] += flat
-    return float((edges / edges[:2].sum(0) * outlines).sum() / (outlines[:2].sum() + flat))

@@ -18,6 +18,7 @@ from graftseg.store.records import Structure
 from graftseg.store.signs import Signs
 from graftseg.training.adaptation.pieces import Piece, candidates_in, choose
 from graftseg.training.adaptation.proposals import Mask, Proposal, Proposer
+from graftseg.training.adaptation.shapes import shape_fits
 from graftseg.training.budget import Budget
 from graftseg.training.crops.cache import Entry, SliceCache
 from graftseg.training.objectives import KEPT_PROTOTYPES
@@ -111,13 +112,15 @@ class Judge:
             if not is_quick:
                 again = self._drawn(proposer.propose(network, entry, _retoned(slices, entry), run, more_tokens=1))
             likeness = _likeness(torch.stack(sums).sum(0).cpu(), source)
+            order = (index for index in (*proposer.outermost, *proposer.nested) if index in drawn)
+            whole, priors = {i: _whole(drawn[i], proposal) for i in order}, [head.prior for head in proposer.heads]
+            fits = shape_fits(whole, slices, proposal.spacing, priors)
             case = {}
             for index, piece in drawn.items():
-                masks = (_whole(each.get(index), proposal) for each in (drawn, again))
                 case[index] = Signs(
-                    agreement=dice(*masks) / 100,
+                    agreement=dice(whole[index], _whole(again.get(index), proposal)) / 100,
                     confidence=piece.chance,
-                    plausibility=piece.fit if proposer.heads[index].prior else None,
+                    plausibility=piece.fit * fits[index] if priors[index] else None,
                     likeness=likeness[index],
                 )
             cases.append(case)

@@ -8,8 +8,7 @@ from graftseg.store.records import Expert, Structure
 from graftseg.store.signs import Adaptation
 from graftseg.training.adaptation.judging import Judgement
 
-_PLAUSIBLE = 0.65
-_LOST = 0.3  # one structure's quality
+_LOST = 2 / 3  # of the least quality: a structure below this was not found
 
 
 def conclude(
@@ -29,15 +28,13 @@ def conclude(
         signs=signs,
         verdict="doubtful",
     )
-    lost = [name for name, each in signs.items() if each.quality < _LOST]
-    if adaptation.quality < settings.least_quality:
+    lost = [name for name, each in signs.items() if each.quality < _LOST * settings.least_quality]
+    if adaptation.quality < settings.least_quality or 2 * len(lost) > len(signs):
         raise TrainingError(
             f"The adaptation did not work, and nothing was stored. Its quality, judged without labels, is "
-            f"{adaptation.quality:.2f} of the {settings.least_quality:g} needed"
+            f"{adaptation.quality:.2f}, where {settings.least_quality:g} is needed"
             + (f", and {', '.join(lost)} could not be found reliably" if lost else "")
             + ". Check that the scans show the structures whole, at their true spacing, or"
             " give more --minutes."
         )
-    # Without priors, a network that is consistently wrong would pass.
-    is_plausible = adaptation.quality >= _PLAUSIBLE and not lost and any(head.prior for head in heads)
-    return adaptation.model_copy(update={"verdict": "plausible"}) if is_plausible else adaptation
+    return adaptation if adaptation.doubtful else adaptation.model_copy(update={"verdict": "plausible"})

@@ -78,6 +78,10 @@ def vet(
         mask, claimed = mask[box], claims[index].above(box=box)
         if index in looks:
             mask, doubt = _outline(mask, claimed, looks[index].matches(values[:, *box]), reach, may_grow)
+            # An organ's rim and ends are dimmer than its middle. Cut off at each round, they would wear it away.
+            beside = ndimage.maximum_filter(mask, tuple(2 * np.maximum(reach // 2, 1) + 1))
+            mask |= claimed & beside & (chance[box] > _SURE)
+            doubt &= ~mask
             doubt |= mask & claimed & (chance[box] < _SURE * 2 * claims[index].threshold)
         else:
             hinted = (proposal.outer[box] == index + 1) & (chance[box] > _UNSURE)

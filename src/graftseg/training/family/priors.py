@@ -25,6 +25,7 @@ def measure_priors(prepared: Prepared) -> list[Prior | None]:
     held = np.array([[shape is not None for shape in case.shapes] for case in cases])
     centres = np.array([[s.main_corners.mean(0) if s else np.zeros(3) for s in case.shapes] for case in cases])
     places = _aligned(centres * spacings[:, None], held)
+    axis = prepared.training[0].slicing.axis
     priors: list[Prior | None] = []
     for index, has in enumerate(held.T):
         shapes = [shape for case in cases if (shape := case.shapes[index])]
@@ -37,6 +38,7 @@ def measure_priors(prepared: Prepared) -> list[Prior | None]:
         )
         z, y, x = (_spread(along.mean(), along.std()) for along in places[has, index].T)
         cut_z, cut_y, cut_x = np.mean([_is_cut(c.geometry, s) for c in cases if (s := c.shapes[index])], 0).round(3)
+        thicknesses = np.log([s.thickness(spacing, axis) for s, spacing in zip(shapes, spacings[has], strict=True)])
         priors.append(
             Prior(
                 presence=round(len(shapes) / len(drawn_shapes(cases, index)), 3),
@@ -45,6 +47,8 @@ def measure_priors(prepared: Prepared) -> list[Prior | None]:
                 place=(z, y, x),
                 is_dark=_is_dark(prepared.training, index),
                 cut=(cut_z, cut_y, cut_x),
+                log_thickness=_spread(float(np.median(thicknesses)), thicknesses.std()),
+                contacts=tuple(np.mean([shape.enclosure for shape in shapes], 0).round(2)),
             )
         )
     return priors

@@ -51,6 +51,11 @@ class Shape:
     def extent(self) -> NDArray[np.float64]:
         return np.diff(self.corners, axis=0).ravel()
 
+    def thickness(self, spacing: Sequence[float] | NDArray[np.float64], axis: int) -> float:
+        """Within the slices across `axis`: twice the area over the perimeter."""
+        # Counting faces overstates a smooth outline by 4 / pi.
+        return float(2 * self.voxels / max(in_plane(self.faces / spacing, axis).sum() * math.pi / 4, 1e-9))
+
     @property
     def is_whole(self) -> bool:
         return bool(self.largest_share >= _ONE_PIECE)

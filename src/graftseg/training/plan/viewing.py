@@ -85,12 +85,8 @@ def _thinnest(prints: Sequence[Fingerprint], units: Sequence[float], axis: int) 
     """The least, over structures, of the median thickness within a slice: twice the area over the perimeter."""
     medians = []
     for shapes in zip(*(each.shapes for each in prints), strict=True):
-        found = []
-        for shape, each, unit in zip(shapes, prints, units, strict=True):
-            if shape:
-                # Counting faces overstates a smooth outline by 4 / pi.
-                outline = in_plane(shape.faces / each.geometry.spacing_mm, axis).sum() * math.pi / 4
-                found.append(2 * shape.voxels / max(outline, 1e-9) / unit)
+        cases = zip(shapes, prints, units, strict=True)
+        found = [shape.thickness(each.geometry.spacing_mm, axis) / unit for shape, each, unit in cases if shape]
         medians += [float(np.median(found))] if found else []
     return min(medians)
 

@@ -1,0 +1,52 @@
+"""Whether predicted structures have the shapes of the source's, and outlines that the scan itself shows."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from graftseg.store.priors import Prior
+from graftseg.training.adaptation.proposals import Mask
+from graftseg.training.crops.coding import Coded
+from graftseg.training.edges import edge_alignment
+from graftseg.training.plan.anatomy import Shape, measure
+
+_USUAL_SCATTERS, _LEAST_LEEWAY = 1.5, 0.25  # of the log of the thickness
+_CONTACT_LEEWAY = 0.2  # of a structure's surface
+_BY_CHANCE, _ALIGNED = 0.5, 0.62
+_SLICES = 4
+
+
+def shape_fits(
+    masks: Mapping[int, Mask], slices: Tensor, spacing: NDArray[np.float64], priors: Sequence[Prior | None]
+) -> dict[int, float]:
+    """From 0 to 1 for each of `masks` (slices, H, W), which are by the index of their head, and innermost last.
+
+    A network that is consistently wrong is sure of itself, and may get sizes and places right. A wall then comes out
+    too thick, or a cavity lies beside its wall, or the outlines cross even tissue.
+    """
+    codes = np.zeros((len(slices), *slices.shape[2:]), np.min_scalar_type(len(priors) + 1))
+    for index, mask in masks.items():
+        codes[mask] = index + 1
+    shapes = measure(Coded.plain(codes, [True] * len(priors)), spacing.tolist())
+    return {i: _edge_fit(mask, slices) * _prior_fit(shapes[i], spacing, priors[i]) for i, mask in masks.items()}
+
+
+def _edge_fit(mask: Mask, slices: Tensor) -> float:
+    held = np.flatnonzero(mask.any((1, 2)))
+    some = np.unique(np.quantile(held, (np.arange(_SLICES) + 0.5) / _SLICES, method="nearest"))
+    alignment = np.mean([edge_alignment(slices[z].float(), torch.from_numpy(mask[z, None]).float()) for z in some])
+    return float(np.interp(alignment, (_BY_CHANCE, _ALIGNED), (0, 1)))
+
+
+def _prior_fit(shape: Shape | None, spacing: NDArray[np.float64], prior: Prior | None) -> float:
+    """Lesions vary too much for this, and the priors of earlier releases have no shapes."""
+    if not (shape and prior and prior.is_organ and (usual := prior.log_thickness)):
+        return 1.0
+    leeway = max(_USUAL_SCATTERS * usual.scatter, _LEAST_LEEWAY)
+    too_thick = max(abs(math.log(shape.thickness(spacing, 0)) - usual.middle) - leeway, 0)
+    apart = max((abs(own - known) for own, known in zip(shape.enclosure, prior.contacts, strict=False)), default=0)
+    return math.exp(-3 * too_thick - max(apart / _CONTACT_LEEWAY - 1, 0) ** 2)
