@@ -32,6 +32,7 @@ _SPREAD_PER_CONTRAST = 0.1  # at least, since a bright organ fades towards its e
 _EVEN = 0.7  # of an organ, whose rim never has its look
 _REACH_PX, _GROWING_REACH_PX = 4, 7
 _SMALL = 0.85  # of its usual size
+_THIN = 0.45  # the share of its voxels that are not on its outline
 _SQUARE = (1, 3, 3)
 
 
@@ -150,6 +151,8 @@ class _Look:
         own = piece.mask & (proposal.inner[piece.box] == 0)
         if not (prior and prior.is_organ and own.any()):
             return None
+        if ndimage.minimum_filter(own, _SQUARE, mode="constant").sum() < _THIN * own.sum():
+            return None  # a thin wall's values are mixed with its neighbours' throughout
         chances, found = proposal.chance[piece.box][own], values[:, *piece.box][:, own]
         ordered = np.sort(found[:, chances >= np.quantile(chances, 0.3)])
         half = ordered.shape[1] // 2
