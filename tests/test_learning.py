@@ -17,7 +17,7 @@ def test_both_tasks_are_really_learned(clinic, new_hearts, new_moles):
     assert clinic.evaluate(new_hearts).dice > 80
     assert clinic.evaluate(new_moles).dice > 88
     training = clinic.info()["experts"][0]["training"]
-    assert (training["cases"], training["held_out_cases"], training["scored_cases"]) == (9, 1, 1)
+    assert (training["cases"], training["held_out_cases"], training["scored_cases"]) == (10, 1, 1)
     assert list(training["validation_dice"]) == list(HEART)
     assert min(training["validation_dice"].values()) > 70
 

@@ -15,7 +15,7 @@ from graftseg.scans import Geometry, Scan
 from graftseg.store.records import Expert, organ_priors
 
 _FIRST_SLICES, _MORE_SLICES, _FINALISTS = 4, 10, 3
-_GOOD_FIT, _POOR_FIT = 0.7, 0.35
+_CLOSE_FIT, _GOOD_FIT, _POOR_FIT = 0.9, 0.7, 0.35
 _CLEARLY_BETTER, _LEAST_GAIN = 1.2, 0.1
 
 
@@ -71,7 +71,7 @@ def turned_samples(
 def best_oriented(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> tuple[Turn, Drawing]:
     """The expert's segmentation under `turn` or, if its organs come out clearly better so, under another.
 
-    Others are tried if the organs fit their priors poorly, or if the scan has no orientation of its own. One
+    Others are tried if the organs fit their priors poorly or, in a scan with no orientation of its own, not closely. One
     structure that keeps to no side says nothing of the orientation.
     """
     organs, drawing = organ_priors(expert.heads, expert.parents), segment(turn.apply(scan), False)
@@ -84,7 +84,7 @@ def best_oriented(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> t
     def is_better(new: float, old: float) -> bool:
         return new > max(_CLEARLY_BETTER * old, old + _LEAST_GAIN)
 
-    is_doubtful = fit(drawing) < _GOOD_FIT or not scan.native.is_placed
+    is_doubtful = fit(drawing) < (_GOOD_FIT if scan.native.is_placed else _CLOSE_FIT)
     other = _likeliest(scan, turn, expert, segment) if is_doubtful else turn
     again = drawing if other == turn else segment(other.apply(scan), False)
     axis = _slice_axis(other.apply(scan), expert)

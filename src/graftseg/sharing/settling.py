@@ -58,7 +58,7 @@ def settle(
                 family=family,
                 stacks_on=tuple(names[each] for each in expert.stacks_on),
                 replaces=expert.replaces and replaceable.get(expert.replaces),
-                acceptance=expert.acceptance.model_copy(update={"margin": None}),
+                acceptance=expert.acceptance.model_copy(update={"margin": None} if model.experts else {}),
             )
             if origin and placed.adaptation:
                 placed = placed.revised(adaptation=placed.adaptation.model_copy(update={"started_from": names[origin]}))

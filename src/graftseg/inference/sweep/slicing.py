@@ -105,7 +105,7 @@ def looks_like_hounsfield(channel: NDArray[np.float32]) -> bool:
 def _lacks_intercept(channel: NDArray[np.float32]) -> bool:
     """Tissue then lies about 1024 too high, and only the padding is below zero."""
     values = sample(channel)
-    return bool((np.abs(values - 1040) < 160).mean() > 0.1 and (np.abs(values + 100) < 60).mean() < 0.002)
+    return bool((np.abs(values - 1040) < 160).mean() > 0.1 and (np.abs(values + 550) < 500).mean() < 0.002)
 
 
 def own_window(values: NDArray[np.float32]) -> Window:

@@ -48,5 +48,6 @@ def _prior_fit(shape: Shape | None, spacing: NDArray[np.float64], prior: Prior |
         return 1.0
     leeway = max(_USUAL_SCATTERS * usual.scatter, _LEAST_LEEWAY)
     too_thick = max(abs(math.log(shape.thickness(spacing, 0)) - usual.middle) - leeway, 0)
-    apart = max((abs(own - known) for own, known in zip(shape.enclosure, prior.contacts, strict=False)), default=0)
-    return math.exp(-3 * too_thick - max(apart / _CONTACT_LEEWAY - 1, 0) ** 2)
+    gains = [(own - known) / _CONTACT_LEEWAY for own, known in zip(shape.enclosure, prior.contacts, strict=False)]
+    new, lost = (math.exp(-(max(each - 1, 0) ** 2)) for each in (max(gains, default=0), -min(gains, default=0)))
+    return math.exp(-3 * too_thick) * new * max(lost, _NEIGHBOURS_FAULT)
