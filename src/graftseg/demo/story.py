@@ -39,8 +39,8 @@ def _tell(folder: Path, model: Model, steps: int) -> bool:
     print("3. Learning moles, without the hearts.", flush=True)
     model.learn(moles, name="mole", steps=steps)
 
-    print("4. Adapting the hearts to CT, of which no scan is labelled.", flush=True)
-    model.adapt(source=hearts, target=cts / "imagesTr", name="ct", steps=steps)
+    print("4. Adapting the heart expert to CT, without the MRIs or any labelled CT.", flush=True)
+    model.adapt(from_expert="heart", target=cts / "imagesTr", name="ct", steps=steps)
 
     print("5. Predicting a mixed folder of new scans.", flush=True)
     routed = True

@@ -9,15 +9,14 @@ from torch.nn import functional as F
 from graftseg.inference.library import Library
 from graftseg.networks.segmenter import STRIDE, Segmenter
 from graftseg.store.records import Expert
-
-_GAMMA = 0.75
+from graftseg.training.crops.augmentation import with_less_contrast
 
 
 def perturbed(library: Library) -> Library:
     """It shares the loaded networks. All else in a prediction stays, so its masks compare with the usual ones."""
 
     def network(expert: Expert) -> _Perturbed:
-        return _Perturbed(library.network(expert), bool(expert.plan.view.levelled_by))
+        return _Perturbed(library.network(expert))
 
     changed = copy.copy(library)
     vars(changed)["network"] = network
@@ -26,13 +25,9 @@ def perturbed(library: Library) -> Library:
 
 @dataclass(frozen=True)
 class _Perturbed:
-    """Has the methods of `Segmenter` that prediction calls. Logits come back on the grid of the images.
-
-    An expert that `is_levelled` moves its organ's median to 0, and would in the changed copy too, so 0 stays.
-    """
+    """Has the methods of `Segmenter` that prediction calls. Logits come back on the grid of the images."""
 
     network: Segmenter
-    is_levelled: bool
 
     def __call__(self, images: Tensor, places: Tensor) -> Tensor:
         return _resized(self.network(self._changed(images), _more_places(places)), *images.shape[-2:])
@@ -45,9 +40,8 @@ class _Perturbed:
         return _resized(logits, *images.shape[-2:]), features
 
     def _changed(self, images: Tensor) -> Tensor:
-        darkest = images.amin((2, 3), keepdim=True)
-        offset = -(darkest.abs() ** _GAMMA) if self.is_levelled else darkest
-        return _resized(offset + (images - darkest) ** _GAMMA, *(side + STRIDE for side in images.shape[2:]))
+        changed = with_less_contrast(images, images.amin((2, 3), keepdim=True))
+        return _resized(changed, *(side + STRIDE for side in images.shape[2:]))
 
 
 def _more_places(places: Tensor) -> Tensor:

@@ -90,13 +90,11 @@ def segment(
         if box := drawing.box(each.name, parents):
             mask = drawing.mask(each.name, parents, box)
             drawing.findings[each.name] = Finding.of(mask, box, confidence, spacing, each.prior)
-    if not (care.is_rough or 1 in shape):
-        _remove_outside_scan(drawing, structures, parents)
-    return drawing
+    return drawing if care.is_rough or 1 in shape else _without_organs_outside(drawing, structures, parents)
 
 
-def _remove_outside_scan(drawing: Drawing, structures: Sequence[Structure], parents: Mapping[str, str]) -> None:
-    """In place. What could be a lesion stays, if the network is sure of it."""
+def _without_organs_outside(drawing: Drawing, structures: Sequence[Structure], parents: Mapping[str, str]) -> Drawing:
+    """Erase the organs that lie outside the scan. What could be a lesion stays, if the network is sure of it."""
     for organ in outside_scan(drawing.findings, organ_priors(structures, parents)):
         if drawing.findings[organ].is_confident and organ not in known_single(structures, parents):
             continue
@@ -107,6 +105,7 @@ def _remove_outside_scan(drawing: Drawing, structures: Sequence[Structure], pare
         for name in itertools.compress(drawing.names, within(organ, drawing.names, parents)):
             if name in drawing.findings:
                 drawing.removed[name] = drawing.findings.pop(name)
+    return replace(drawing) if drawing.removed else drawing  # a copy has no cached boxes
 
 
 def _first_look(

@@ -20,6 +20,7 @@ from graftseg.training.adaptation.pieces import Piece, candidates_in, choose
 from graftseg.training.adaptation.proposals import Mask, Proposal, Proposer
 from graftseg.training.adaptation.shapes import shape_fits
 from graftseg.training.budget import Budget
+from graftseg.training.crops.augmentation import with_less_contrast
 from graftseg.training.crops.cache import Entry, SliceCache
 from graftseg.training.objectives import KEPT_PROTOTYPES
 from graftseg.training.objectives.prototypes import Dictionary, members_of, prototypes
@@ -110,7 +111,8 @@ class Judge:
             proposal = proposer.propose(watched, entry, slices, run)
             drawn = again = self._drawn(proposal)
             if not is_quick:
-                again = self._drawn(proposer.propose(network, entry, _retoned(slices, entry), run, more_tokens=1))
+                changed = with_less_contrast(slices, entry.darkest[:, None, None])
+                again = self._drawn(proposer.propose(network, entry, changed, run, more_tokens=1))
             likeness = _likeness(torch.stack(sums).sum(0).cpu(), source)
             order = (index for index in (*proposer.outermost, *proposer.nested) if index in drawn)
             whole, priors = {i: _whole(drawn[i], proposal) for i in order}, [head.prior for head in proposer.heads]
@@ -143,12 +145,6 @@ def _whole(piece: Piece | None, proposal: Proposal) -> Mask:
     if piece:
         mask[piece.box] = piece.mask
     return mask
-
-
-def _retoned(slices: Tensor, entry: Entry) -> Tensor:
-    """With another curve from dark to bright, and less contrast."""
-    darkest = entry.darkest[:, None, None]
-    return darkest + (slices - darkest).clamp(min=0) ** 0.75
 
 
 def _likeness(own: Tensor, source: Tensor | None) -> dict[int, float | None]:

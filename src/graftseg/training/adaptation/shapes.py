@@ -16,6 +16,7 @@ from graftseg.training.plan.anatomy import Shape, measure
 
 _USUAL_SCATTERS, _LEAST_LEEWAY = 1.5, 0.25  # of the log of the thickness
 _CONTACT_LEEWAY = 0.2  # of a structure's surface
+_NEIGHBOURS_FAULT = 0.55  # the least that a lost contact leaves, since the other structure may be the wrong one
 _BY_CHANCE, _ALIGNED = 0.5, 0.62
 _SLICES = 4
 

@@ -15,6 +15,8 @@ from graftseg.store.plan import Augmentation
 WARP_REACH = 2.5
 """No point moves by more than this many times `warp_px`."""
 
+_TEST_GAMMA = 0.75
+
 NONE = Augmentation(rotation_deg=0, zoom=0, mirror=False, tone=0)
 
 
@@ -56,6 +58,14 @@ class Tone:
         tints = rng.normal(0, 0.1 * strength.tone * (channels > 1), channels)
         noise = rng.uniform(0, 0.12) * strength.tone if rng.random() < 0.15 else 0
         return cls(math.exp(gamma), math.exp(contrast), shift + tints, noise)
+
+
+def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
+    """Normalised values through a gamma curve, for testing whether a mask depends on the tone.
+
+    0 stays where it is: in CT it is the structures' usual value, which no scanner moves.
+    """
+    return (values - darkest).clamp(min=0) ** _TEST_GAMMA - darkest.clamp(max=0).abs() ** _TEST_GAMMA
 
 
 def toned(planes: Tensor, tones: Sequence[Tone]) -> Tensor:
