@@ -63,9 +63,10 @@ class Tone:
 def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
     """Normalised values through a gamma curve, for testing whether a mask depends on the tone.
 
-    0 stays where it is: in CT it is the structures' usual value, which no scanner moves.
+    The darkest value and 0 stay where they are. In CT, 0 is the structures' usual value, which no scanner moves.
     """
-    return (values - darkest).clamp(min=0) ** _TEST_GAMMA - darkest.clamp(max=0).abs() ** _TEST_GAMMA
+    span = (-darkest).clamp(min=1)
+    return darkest + span * ((values - darkest).clamp(min=0) / span) ** _TEST_GAMMA
 
 
 def toned(planes: Tensor, tones: Sequence[Tone]) -> Tensor:
