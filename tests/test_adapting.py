@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -92,6 +93,13 @@ def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path):
     assert expert.adaptation.signs["tumour"].plausibility is None and expert.adaptation.verdict == "doubtful"
     assert [guide.name for guide in expert.guides] == ["liver"] and expert.parents == {"tumour": "liver"}
     assert model.predict(FORMAT_2 / "scans" / "liver.nii.gz", expert="later").status == "ok"
+
+
+def test_the_validation_cases_of_the_sources_split_never_teach(hearts, cts, tmp_path, lenient):
+    data, names = shutil.copytree(hearts, tmp_path / "data"), [f"heart_10{number}" for number in range(10)]
+    (data / "splits_final.json").write_text(json.dumps([{"train": names[:7], "val": names[7:]}]))
+    expert = Model(tmp_path / "m", quiet=True).adapt(source=data, target=cts, name="ct", steps=1, recipe=lenient())
+    assert expert.training.cases == 7
 
 
 def test_every_bad_target_scan_is_listed(model, cts, tmp_path):

@@ -54,7 +54,7 @@ def test_the_commands_that_grow_a_family_succeed(workplace, monkeypatch, hearts)
 def test_the_commands_that_adapt_succeed(workplace, monkeypatch, heart_model, cts, capsys):
     for name, source in {"clinic": heart_model.folder, "cts": cts, "other_hearts": workplace / "new_hearts"}.items():
         shutil.copytree(source, workplace / name)
-    _run("adapting.md", monkeypatch, skipped=1, steps=60)
+    _run("adapting.md", monkeypatch, skipped=1, steps=160)
     assert Model("clinic").experts == ["heart", "ct", "other"]
     assert capsys.readouterr().out.count("it is plausible") == 2
 

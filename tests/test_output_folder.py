@@ -126,6 +126,14 @@ def test_the_outputs_of_a_file_that_was_overwritten_are_set_aside(stored, files,
         assert evaluate_masks(OUT, "data", quiet=True).dice == 100
 
 
+def test_a_scan_is_scored_by_its_own_mask_and_not_by_its_namesakes(stored):
+    stored.predict_files(nifti("first/a.nii"), OUT)
+    (outcome,) = stored.predict_files(nifti("data/images/a.nii", OTHER), OUT)
+    nifti("data/labels/a.nii", voxels(OUT / outcome.output))
+    assert not np.array_equal(voxels(OUT / "a.nii"), voxels(OUT / outcome.output))
+    assert evaluate_masks(OUT, "data", quiet=True).dice == 100
+
+
 def test_a_folder_of_the_last_release_is_taken_over_without_loss(files):
     released = FIXTURE.with_name("format-4")
     for source, target in (("masks", OUT), ("masks", "corrected"), ("scans", "scans")):

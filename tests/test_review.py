@@ -14,8 +14,11 @@ from variants import ABDOMEN, voxels, write_abdomens
 from graftseg import Model
 from graftseg.demo.phantoms import mole, write_moles
 from graftseg.inference.anatomy import Finding, outside_scan
+from graftseg.inference.sweep.drawing import Drawing
+from graftseg.inference.sweep.segmenting import _without_organs_outside
 from graftseg.metrics import dice
 from graftseg.store.priors import Prior, Spread
+from graftseg.store.records import Structure
 from graftseg.store.writing import writing
 
 
@@ -106,6 +109,15 @@ def _finding(side, start, probability, usual_side):
 def test_a_fragment_is_removed_only_where_its_organ_lies_outside_the_scan(liver_start, kidney, is_removed):
     findings = {"liver": _finding(20, liver_start, 0.95, 22), "kidney": _finding(*kidney, 10)}
     assert outside_scan(findings, {name: each.prior for name, each in findings.items()}) == ["kidney"] * is_removed
+
+
+def test_an_organ_that_was_removed_has_neither_voxels_nor_a_box():
+    findings = {"liver": _finding(20, 0, 0.95, 22), "kidney": _finding(4, 20, 0.7, 10)}
+    indices = np.zeros((40, 40, 40), np.uint8)
+    indices[:20, 5:25, 5:25], indices[20:24, 5:9, 5:9] = 1, 2
+    organs = [Structure.model_construct(name=name, prior=each.prior) for name, each in findings.items()]
+    drawing = _without_organs_outside(Drawing(list(findings), indices, findings=findings), organs, {})
+    assert drawing.box("kidney", {}) is None and np.count_nonzero(drawing.indices) == 20**3
 
 
 def test_healthy_skin_gets_an_empty_mask_and_a_second_mole_is_kept(skin):

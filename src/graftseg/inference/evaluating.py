@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graftseg.datasets import Case, Dataset, Labels, name_key, read_each, read_prediction
+from graftseg.datasets import Case, Dataset, Input, Labels, name_key, read_each, read_prediction
 from graftseg.errors import DataError, GraftsegError, as_data_error
 from graftseg.inference.comparing import NamedMap, Pair, Prediction, named_pairs
-from graftseg.inference.files.manifest import Manifest
+from graftseg.inference.files.identity import Identity
+from graftseg.inference.files.manifest import Manifest, Outcome
 from graftseg.inference.numbering import check_against_model, check_numbering
 from graftseg.metrics import Evaluation, Score, score
 from graftseg.progress import Progress
@@ -95,8 +96,13 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
     written = manifest.masks if manifest else {}
     label_maps = {Path(name): outcome for name, outcome in written.items() if not outcome.masks}
     outcomes = {stem(path): outcome for path, outcome in label_maps.items() if not is_segments_name(path)}
+    namesakes = _namesakes(manifest) if manifest else {}
 
     def read(case: Case, scan: Scan) -> NamedMap:
+        if namesakes and (own := namesakes.get(Identity(Input(case.images, case.name)).input_sha256)):
+            if not own.output:
+                raise DataError(f"{folder}: no mask for {case.name}, since its scan was not segmented.")
+            case = replace(case, name=own.name + case.name.removeprefix(case.series_name))
         voxels, outcome = read_prediction(dataset, case, scan, folder), outcomes.get(case.name)
         return NamedMap(voxels, outcome.labels, outcome.parents) if outcome else NamedMap(voxels, {}, {})
 
@@ -114,6 +120,13 @@ def evaluate_masks(folder: Path, dataset: Dataset, tolerance_mm: float, progress
         first = next(iter(evaluation.failures.values()))
         raise DataError(f"{folder}: neither a model, nor masks that can be scored against {dataset.root}. {first}")
     return evaluation
+
+
+def _namesakes(manifest: Manifest) -> dict[str | None, Outcome]:
+    """The outcomes of different scans that share a file name, by content. Only one of them has its mask under it."""
+    scans = {each.input_sha256: each for each in (*manifest.earlier, *manifest.cases) if each.input_sha256}
+    counts = Counter(Path(each.input).name for each in scans.values())
+    return {digest: each for digest, each in scans.items() if counts[Path(each.input).name] > 1}
 
 
 def _evaluate(
