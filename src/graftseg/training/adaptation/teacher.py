@@ -30,7 +30,7 @@ class Teacher:
         self, target: Domain, proposer: Proposer, priors: Sequence[Prior | None], blueprint: Blueprint, budget: Budget
     ) -> None:
         self._target, self._proposer, self._priors = target, proposer, priors
-        self._blueprint, self._budget = blueprint, budget
+        self._blueprint, self._budget, self.view = blueprint, budget, proposer.view
         self._average = WeightAverage(_FOLLOWING)
         self._waiting = deque(range(len(target.entries)))
         self._labelled: dict[int, tuple[Entry, dict[int, float]]] = {}

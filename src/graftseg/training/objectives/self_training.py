@@ -19,8 +19,9 @@ _FOLLOW_EVERY, _LABEL_EVERY = 4, 20
 _LABELLED_PER_TRAINED_PX = 0.8
 _LAST_LABELS = 0.92  # later ones would hardly be learned
 _TRUSTED = (0.5, 0.85)  # the share of each structure's labels, at first and at the end
-# As the labels get better, the network is left to rely on the target's own looks: where that begins and ends.
-_WEANING = (0.4, 0.8)
+# Where the source and the restyling begin and end to fade out, as shares of the teacher's time. CT's values are
+# calibrated, so a network gains by relying on them. In other scans it would drift with its own labels.
+_FADING_IN_CT, _FADING = (0.4, 0.8), (0.9, 1.5)
 _SOURCE_SHARE = 0.45
 
 
@@ -37,6 +38,7 @@ class SelfTraining(Objective):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._begins = 1 - self.settings.teaching if self.source else 0.0
+        self._fading = _FADING_IN_CT if any(self.teacher.view.windows) else _FADING
         self._steps = 0
         self._target: Sampler | None = None
         self._prototyping: PrototypeLoss | None = None
@@ -75,7 +77,7 @@ class SelfTraining(Objective):
         if self.source and done < self._begins:
             return self.source.batch(), self.source.plan.batch
         late = (done - self._begins) / (1 - self._begins)
-        support = float(np.interp(late, _WEANING, (1, 0)))
+        support = float(np.interp(late, self._fading, (1, 0)))
         if not self._target or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
             if self._target:
                 plan = self._target.plan
