@@ -11,6 +11,7 @@ from graftseg import GraftsegError, Model
 from graftseg.demo.phantoms import write_hearts
 from graftseg.inference.sweep.slicing import is_hounsfield
 from graftseg.scans import Scan
+from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
 
 
@@ -41,6 +42,19 @@ def test_another_kind_of_colour_image_is_refused_and_then_gets_a_family_of_its_o
     assert model.learn(tmp_path / "bumps", name="bump", steps=1).family == "bump"
     assert {model.predict(scan).experts for scan in bumps} == {("bump",)}
     assert np.array_equal(before, [model.predict(scan).mask for scan in moles])
+
+
+def test_experts_route_alike_whatever_was_learned_before_them(clinic, moles, hearts, tmp_path):
+    first, imported = Model(tmp_path / "first", quiet=True), Model(tmp_path / "imported", quiet=True)
+    first.learn(moles, name="mole", steps=1)
+    first.export("mole", tmp_path / "mole.graft")
+    imported.import_expert(tmp_path / "mole.graft")
+    usual = {expert.name: expert.acceptance for expert in Snapshot.open(clinic.folder).experts}
+    for model in (first, imported):
+        for expert in (model.learn(hearts, name="heart", steps=1), model.learn(moles, replaces="mole", steps=1)):
+            expected = usual[expert.family]
+            assert expert.acceptance.encoder.architecture == expected.encoder.architecture
+            assert expert.acceptance.threshold == pytest.approx(expected.threshold, rel=0.01)
 
 
 def test_a_family_that_merely_let_a_kind_through_yields_it_and_keeps_its_own(model, cts, new_hearts, tmp_path):

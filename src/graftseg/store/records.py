@@ -182,8 +182,12 @@ class Expert(Frozen):
 
     @property
     def backbones(self) -> tuple[Backbone, Backbone]:
-        """Its own, and its router's encoder."""
-        return self.backbone, self.acceptance.encoder
+        """Its own, and its router's encoder. Between them, they have all the blocks that their files hold."""
+        own, encoder = self.backbone, self.acceptance.encoder
+        if own.source.blocks and own.source.model_copy(update={"blocks": None}) == encoder.source:
+            # The router has the whole network in another file, so it does not use the last blocks of this one.
+            own = own.model_copy(update={"architecture": encoder.first(own.source.blocks).architecture})
+        return own, encoder
 
     @property
     def files(self) -> tuple[File, ...]:
