@@ -12,6 +12,7 @@ from variants import derive
 from graftseg import Model
 from graftseg.cli import main
 from graftseg.recipes import load_recipe
+from graftseg.store.folder import Snapshot
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,8 +56,16 @@ def test_the_commands_that_adapt_succeed(workplace, monkeypatch, heart_model, ct
     for name, source in {"clinic": heart_model.folder, "cts": cts, "other_hearts": workplace / "new_hearts"}.items():
         shutil.copytree(source, workplace / name)
     _run("adapting.md", monkeypatch, skipped=1, steps=160)
-    assert Model("clinic").experts == ["heart", "ct", "other"]
-    assert capsys.readouterr().out.count("it is plausible") == 2
+    model, experts = Model("clinic"), Snapshot.open(Path("clinic")).experts[1:]
+    assert model.experts == ["heart", "ct", "other"]
+    assert re.findall(r"it is (plausible|doubtful)", capsys.readouterr().out) == [e.adaptation.verdict for e in experts]
+    trusted = [
+        each.dice
+        for expert, data in zip(experts, ("cts", "other_hearts"), strict=True)
+        for each in model.evaluate(data, expert=expert.name).structures
+        if each.structure not in expert.adaptation.doubtful
+    ]
+    assert min(trusted) > 75
 
 
 def test_the_commands_that_report_succeed(workplace, monkeypatch, heart_model):

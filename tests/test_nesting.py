@@ -106,3 +106,11 @@ def test_a_lesion_shows_in_an_organ_that_held_none_in_training(trained_in, by_le
     assert (
         (truth == 13).any() and (result.mask[truth == 13] == 2).all() and "right" not in result.hosts.get("lesion", ())
     )
+
+
+def test_a_lesion_is_not_found_in_a_scan_without_its_organ(by_level, hearts, tmp_path):
+    by_level(levels := {"organ": [1], "lesion": [2]})
+    model, scan = _learned(hearts, tmp_path, _organ_with_lesion, levels, [["organ"], ["lesion"]])
+    assert model.predict(scan).structure("lesion").any()
+    by_level({"organ": [], "lesion": [2]})
+    assert not model.predict(scan).mask.any()

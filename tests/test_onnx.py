@@ -233,6 +233,6 @@ def test_what_cannot_be_exported_is_refused_with_the_reason(tmp_path, monkeypatc
     with pytest.raises(GraftsegError, match=r"'left' cannot be exported to ONNX.*a gate"):
         model.export("left", tmp_path / "a.onnx", format="onnx")
     monkeypatch.setattr("graftseg.sharing.onnx_graph.find_spec", lambda _: None)
-    with pytest.raises(GraftsegError, match="pip install onnx"):
+    with pytest.raises(GraftsegError, match="pip install onnxscript"):
         model.export("liver", tmp_path / "a.onnx", format="onnx")
     assert not list(tmp_path.iterdir())

@@ -22,7 +22,7 @@ class Compute:
     team: Team = ALONE
 
     @classmethod
-    def choose(cls, device: str | None = None, threads: int | None = None, team: Team = ALONE) -> "Compute":
+    def choose(cls, device: str | None = None, threads: int | None = None, team: Team = ALONE) -> Compute:
         """CUDA where there is one, else the CPU; bf16 wherever the hardware has instructions for it.
 
         The members of a team that share a machine get a card each, and equal shares of its cores.
@@ -70,7 +70,7 @@ class Compute:
 
 def allowed_cores() -> int:
     """The cores that this process may use. A container's quota counts: more threads only wait."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     quota, period = _CPU_QUOTA.read_text().split() if _CPU_QUOTA.exists() else ("max", "")
     return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
 

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from graftseg.errors import GraftsegError
-
-Value = TypeVar("Value")
 
 _PATIENCE = timedelta(days=7)  # members wait while the leader reads the data, and a dead one ends them all anyway
 
@@ -25,7 +23,7 @@ class Team:
     neighbours: int = 1
 
     @classmethod
-    def launched(cls) -> "Team":
+    def launched(cls) -> Team:
         """As `torchrun` describes it."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls()
@@ -42,7 +40,7 @@ class Team:
             distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)
 
-    def send(self, value: Value) -> Value:
+    def send[Value](self, value: Value) -> Value:
         """From the leader, to all the others."""
         if self.size > 1:
             from torch import distributed
@@ -60,7 +58,7 @@ class Team:
             raise box[0]
         return box[0]
 
-    def everyones(self, value: Value) -> list[Value]:
+    def everyones[Value](self, value: Value) -> list[Value]:
         """Each member's value, in their order. None goes on before all have come this far."""
         values = [value] * self.size
         if self.size > 1:

@@ -53,8 +53,11 @@ def test_either_search_finds_the_exact_distances(
 @GRIDS
 @SEEDS
 @pytest.mark.filterwarnings("ignore:::monai")
-def test_scores_equal_monais(shape: tuple[int, int, int], spacing: Spacing, seed: int) -> None:
+def test_scores_equal_monais(shape: tuple[int, int, int], spacing: Spacing, seed: int, monkeypatch) -> None:
     import torch
+
+    # One of MONAI's networks is declared with this decorator, which torch no longer has. Its metrics do not use it.
+    monkeypatch.setattr(torch.jit, "interface", lambda cls: cls, raising=False)
     from monai import metrics as monai
 
     masks = lumpy_pair(shape, spacing, seed)

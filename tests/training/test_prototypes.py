@@ -67,7 +67,7 @@ def test_prototypes_are_class_means_and_zero_for_a_missing_class(images):
 def test_the_similarity_loss_is_equations_2_and_3(images):
     embedded, labels, members = images
     loss = similarity_loss(embedded, members, prototypes(embedded, members))
-    assert loss.item() == pytest.approx(fmean(map(plain_similarity, embedded.detach(), labels)), abs=1e-5)
+    assert loss.item() == pytest.approx(fmean(map(plain_similarity, embedded.detach(), labels, strict=True)), abs=1e-5)
     loss.backward()
     assert embedded.grad.isfinite().all() and embedded.grad[0].any() and not embedded.grad[3].any()
 
@@ -79,7 +79,10 @@ def test_the_contrastive_loss_is_equations_4_to_6(images, counts, k, temperature
     entries = torch.randn(CLASSES, 6, WIDTH, generator=torch.Generator().manual_seed(9))
     entries *= (torch.arange(6) < torch.tensor(counts)[:, None])[..., None]
     stored = {c: list(entries[c, :count]) for c, count in enumerate(counts)}
-    expected = [plain_contrast(own, stored, k, temperature) for own in map(plain_prototypes, embedded.detach(), labels)]
+    expected = [
+        plain_contrast(own, stored, k, temperature)
+        for own in map(plain_prototypes, embedded.detach(), labels, strict=True)
+    ]
     loss = contrastive_loss(prototypes(embedded, members), entries, k, temperature)
     assert loss.item() == pytest.approx(fmean(expected), abs=1e-5)
     loss.backward()

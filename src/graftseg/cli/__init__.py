@@ -9,11 +9,16 @@ from graftseg.errors import GraftsegError, explain, print_traceback_if_asked
 from graftseg.terminal import escaping_output
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would list its frozen objects as leaks
+        gc.freeze()
+
+
 def main() -> None:
     """Exit 0: all done. 1: some cases were not. 2: bad usage or data, and nothing changed. 3: anything unforeseen."""
     # Torch's import leaves a great many objects. Searching them for cycles, again and again and at exit, takes 0.4 s.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     with escaping_output():
         try:
             app(prog_name="graftseg")

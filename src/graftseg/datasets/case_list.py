@@ -36,7 +36,7 @@ class _Columns:
     name: int | None = None
 
     @classmethod
-    def of(cls, header: list[str]) -> "_Columns":
+    def of(cls, header: list[str]) -> _Columns:
         columns = cls()
         for place, title in enumerate(header):
             key = name_key(title)

@@ -60,7 +60,7 @@ class Dataset:
         """The structures that any of these values of `Labels.values` belongs to."""
         return {structure for structure in self.structures if not structure.members.isdisjoint(values)}
 
-    def named(self, names: Mapping[int, str]) -> "Dataset":
+    def named(self, names: Mapping[int, str]) -> Dataset:
         """With names for its structures, by label value. Raises DataError if they do not fit."""
         problems: list[str] = []
         structures = _named(self.coding, names, self.root, problems)

@@ -85,7 +85,7 @@ def _members(labels: Any, path: Path) -> dict[str, frozenset[int]]:
 def _label_value(given: Any) -> int | None:
     try:
         value = float(given)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
     return int(value) if value.is_integer() and 0 <= value <= MAX_LABEL_VALUE else None
 

@@ -24,7 +24,7 @@ class Input:
     paths: tuple[Source, ...]
     name: str
 
-    def separately(self) -> list["Input"]:
+    def separately(self) -> list[Input]:
         """Each file as a scan of its own, for when a model knows no scan with this many channels."""
         if len(self.paths) == 1:
             return [self]

@@ -4,20 +4,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 from graftseg.errors import DataError, as_data_error
 from graftseg.scans import Scan
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _LARGE_BYTES = 2**28
 
 
-def read_each(
+def read_each[Item, Result](
     read: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Generator[Result | DataError, None, None]:
+) -> Generator[Result | DataError]:
     """Each item's result or its DataError, in order. Anything unforeseen is such an error too.
 
     Only `threads` items are read ahead of the caller, and none after a large scan, which is memory enough.

@@ -31,7 +31,7 @@ class Traits:
     sizes_mm: dict[Size, float]
 
     @classmethod
-    def of(cls, scan: Scan) -> "Traits":
+    def of(cls, scan: Scan) -> Traits:
         if scan.is_picture:
             values = np.stack([sample(channel) for channel in scan.pixels])
             return cls(False, bool(np.quantile(np.ptp(values, 0), 0.8) > _GREY * np.ptp(values)), {})

@@ -29,7 +29,7 @@ class NamedMap:
     parents: Mapping[str, str]
 
     @classmethod
-    def of(cls, result: "Result") -> "NamedMap":
+    def of(cls, result: Result) -> NamedMap:
         """Raises DataError if the result has no map."""
         if result.voxels is None:
             raise DataError(f"unrecognized. {result.message}")
@@ -56,13 +56,13 @@ class Prediction:
         structures: Sequence[Structure],
         names: Sequence[str],
         overlaps: Mapping[int, Mask] | None = None,
-    ) -> "Prediction":
+    ) -> Prediction:
         """A map, to be held against the data's `structures`, which the model calls `names`."""
         counted = counted_as(structures, names, predicted.labels, predicted.parents)
         return cls(predicted.voxels, counted, overlaps or {}, nested_pairs(names, predicted.parents))
 
     @classmethod
-    def empty(cls, labels: Labels) -> "Prediction":
+    def empty(cls, labels: Labels) -> Prediction:
         return cls(np.zeros_like(labels.values), [()] * len(labels.drawn))
 
 

@@ -49,7 +49,7 @@ class Rubric:
     overlapping: Container[str]
 
     @classmethod
-    def of(cls, predictor: "Predictor", dataset: Dataset) -> "Rubric":
+    def of(cls, predictor: Predictor, dataset: Dataset) -> Rubric:
         experts = _serving(predictor, dataset)
         names = _names(dataset, experts)
         known = {name_key(structure.name) for expert in experts for structure in expert.structures}
@@ -69,7 +69,7 @@ class Rubric:
         left_out = [name for name in self.names if name not in self.scored]
         return f"Not scored, since the model has not learned them: {', '.join(left_out)}." if left_out else None
 
-    def prediction(self, result: "Result") -> Prediction:
+    def prediction(self, result: Result) -> Prediction:
         predicted = NamedMap.of(result)
         overlaps = {value: result.layer(name) for value, name in result.labels.items() if name in self.overlapping}
         return Prediction.of(predicted, self.dataset.structures, self.names, overlaps)
@@ -78,7 +78,7 @@ class Rubric:
         return named_pairs(prediction, labels, self.dataset.structures, self.scored)
 
 
-def evaluate_model(predictor: "Predictor", dataset: Dataset, tolerance_mm: float, progress: Progress) -> Evaluation:
+def evaluate_model(predictor: Predictor, dataset: Dataset, tolerance_mm: float, progress: Progress) -> Evaluation:
     """Structures that the scans' family has never learned are left out."""
     rubric = Rubric.of(predictor, dataset)
     if rubric.note:
@@ -158,7 +158,7 @@ def score_pairs(case: str, scan: Scan, pairs: Iterable[Pair], tolerance_mm: floa
     return [score(case, *pair, spacing_mm, tolerance_mm) for pair in pairs]
 
 
-def _serving(predictor: "Predictor", dataset: Dataset) -> Sequence[Expert]:
+def _serving(predictor: Predictor, dataset: Dataset) -> Sequence[Expert]:
     """The experts of the family that the first few scans go to, or come nearest."""
     if predictor.expert:
         return [predictor.expert]

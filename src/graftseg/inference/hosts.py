@@ -37,6 +37,24 @@ def hosts_in_scan(masks: OwnMasks, family: Sequence[Expert]) -> dict[str, tuple[
     return hosts
 
 
+def without_lesions_of_absent_organs(
+    drawings: Mapping[str, Drawing], parents: Mapping[str, str], hosts: Mapping[str, Sequence[str]]
+) -> dict[str, Drawing]:
+    """Erase each nested structure whose organs another expert segments, and finds nowhere in the scan.
+
+    `drawings` are one frame's, by structure. An expert for a lesion may never have seen a scan without its organ.
+    """
+    drawings = dict(drawings)
+    for name in drawings.keys() & parents.keys():
+        own, organs = drawings[name], {parents[name], *hosts.get(name, ())}
+        if all(organ in drawings and drawings[organ] is not own for organ in organs) and not any(
+            drawings[organ].box(organ, parents) for organ in organs
+        ):
+            cleaned = own.without(name, parents)
+            drawings = {each: cleaned if drawing is own else drawing for each, drawing in drawings.items()}
+    return drawings
+
+
 def _holders(
     name: str, drawing: Drawing, rivals: Mapping[str, Drawing], parents: Mapping[str, str], least: float
 ) -> Iterator[str]:

@@ -31,7 +31,7 @@ Predict = Callable[[Case, Scan], NamedMap]
 """Gives a case's prediction, or raises DataError."""
 
 
-def check_against_model(dataset: Dataset, names: Sequence[str], predictor: "Predictor") -> None:
+def check_against_model(dataset: Dataset, names: Sequence[str], predictor: Predictor) -> None:
     """`check_numbering`, with the predictions of a model or of one of its experts."""
     who = f"'{predictor.expert.name}'" if predictor.expert else "the model"
     check_numbering(dataset, names, lambda _, scan: NamedMap.of(predictor.predict(scan)), who)

@@ -32,7 +32,7 @@ def content_box(scan: Scan, usual_share: float | None) -> Box | None:
         size = np.minimum((stop - start) / usual_share**0.5, shape).astype(int)
         start = ((start + stop - size) // 2).clip(0, shape - size)
         stop = start + size
-    return slice(0, 1), *map(slice, start.tolist(), stop.tolist())
+    return slice(0, 1), *map(slice, start.tolist(), stop.tolist(), strict=True)
 
 
 def content_share(scan: Scan) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from graftseg.datasets import name_key
 from graftseg.errors import DataError, GraftsegError, is_out_of_memory
 from graftseg.inference.appearance import Traits
-from graftseg.inference.hosts import hosts_in_scan
+from graftseg.inference.hosts import hosts_in_scan, without_lesions_of_absent_organs
 from graftseg.inference.joining import join
 from graftseg.inference.library import Library
 from graftseg.inference.nesting import ancestors
@@ -141,14 +141,12 @@ class Predictor:
         family = [self.expert] if self.expert else self.library.model.family(route.family)
         parents = family_parents(family)
         # Structures claim voxels in the order in which the family came by them, whoever draws them now.
-        runs = [(expert, list(names)) for expert, names in groupby(owned, lambda name: owned[name].name)]
+        runs = [list(names) for _, names in groupby(owned, lambda name: owned[name].name)]
         try:
             turn, frames = self._draw(owned, route, parents)
-            masks = OwnMasks({name: [drawn[e.name] for drawn in frames] for name, e in owned.items()}, parents)
-            hosts = hosts_in_scan(masks, family)
-            maps = [
-                join([drawn[e] for e, _ in runs], [own for _, own in runs], values, parents, hosts) for drawn in frames
-            ]
+            hosts = hosts_in_scan(_own_masks(frames, parents), family)
+            frames = [without_lesions_of_absent_organs(drawn, parents, hosts) for drawn in frames]
+            maps = [join([drawn[own[0]] for own in runs], runs, values, parents, hosts) for drawn in frames]
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -157,19 +155,19 @@ class Predictor:
             "ok",
             scan,
             maps[0] if len(maps) == 1 else np.stack(maps),
-            tuple(dict(runs)),
+            tuple(dict.fromkeys(expert.name for expert in owned.values())),
             dict(sorted((value, name) for name, value in values.items())),
             {inner: outer for inner in values if (outer := _around(inner, values, parents))},
             distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
-            own_masks=replace(masks, hosts=hosts),
+            own_masks=replace(_own_masks(frames, parents), hosts=hosts),
             review=_review(route, turn, owned, frames),
         )
 
     def _draw(
         self, owned: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
     ) -> tuple[Turn, list[dict[str, Drawing]]]:
-        """The orientation that the anatomy shows and, for each frame, the drawing of each expert that is needed."""
+        """The orientation that the anatomy shows and, for each frame, the drawing that holds each structure."""
         serving = {expert.name for expert in route.owners.values()}
         # A replacement has no say on the scans that it leaves to others.
         present = [expert for expert in self.candidates if not expert.replaces or expert.name in serving]
@@ -188,8 +186,12 @@ class Predictor:
                 drawing = first if one is judge and not frames else draw(one, turned)
                 drawing = drawing if turn == AS_STORED else drawing.moved(turn.undo)
                 drawings |= {member.name: drawing for member in one.members}
-            frames.append(drawings)
+            frames.append({name: drawings[expert.name] for name, expert in owned.items()})
         return turn, frames
+
+
+def _own_masks(frames: Sequence[Mapping[str, Drawing]], parents: Mapping[str, str]) -> OwnMasks:
+    return OwnMasks({name: [drawn[name] for drawn in frames] for name in frames[0]}, parents)
 
 
 def _review(
@@ -203,9 +205,7 @@ def _review(
         is_unusual = any(expert.acceptance.hounsfield not in (None, is_hounsfield) for expert in owned.values())
     found += [Review(reason="unusual_scan")] * is_unusual
     for name, expert in owned.items():
-        found += [
-            Review(structure=name, reason=r) for frame in frames for r in reasons(name, expert, frame[expert.name])
-        ]
+        found += [Review(structure=name, reason=r) for frame in frames for r in reasons(name, expert, frame[name])]
     return tuple(dict.fromkeys(found))
 
 

@@ -37,7 +37,7 @@ class Match:
     def is_usual(self) -> bool:
         return self.ratio <= self.expert.acceptance.usual
 
-    def is_nearer_than(self, other: "Match", margin: float) -> bool:
+    def is_nearer_than(self, other: Match, margin: float) -> bool:
         """Whether this expert accepts the scan, and is nearer than any other that does by the factor `margin`."""
         if not (self.distance and self.accepts):
             return False

@@ -46,7 +46,7 @@ class Supports:
     method: str
     limits: Limits
 
-    def distance(self, features: Features, traits: Traits, without: int = -1) -> "Distance":
+    def distance(self, features: Features, traits: Traits, without: int = -1) -> Distance:
         """`without` leaves one patient's supports out. A distance that `features` do not allow is NaN."""
         pooled, patients = self._scans
         pooled, own = pooled[patients != without], math.nan
@@ -98,11 +98,11 @@ class Supports:
         """The factor by which all distances are longer than they would be to the supports of many patients."""
         return 1 + _PER_PATIENT / max(self.patients, FEWEST_PATIENTS)
 
-    def left_out(self) -> list["Distance"]:
+    def left_out(self) -> list[Distance]:
         """Each training scan's distance as a new patient would have it. Empty if there is only one patient."""
         return [self.distance(scan, self.traits, patient) for scan, patient in self.scans() if self.patients > 1]
 
-    def distances_from(self, other: "Supports") -> list["Distance"]:
+    def distances_from(self, other: Supports) -> list[Distance]:
         """How far each of these training scans lies from `other`. Empty if their features are not comparable."""
         if self.pooled_feature != other.pooled_feature:
             return []
@@ -127,7 +127,7 @@ class Supports:
         return self.tensors["slices"].float()
 
     @cached_property
-    def _spread(self) -> "Spread":
+    def _spread(self) -> Spread:
         return Spread(self.tensors["supports"])
 
 
@@ -144,7 +144,7 @@ class Distance:
         """Up to 1, the scan is accepted."""
         return self.own / self.supports.limits.threshold
 
-    def relative_to(self, other: "Distance") -> float:
+    def relative_to(self, other: Distance) -> float:
         """Below 1 if the scan is nearer to these supports than to the other's, by the best measure that both have."""
         ours, theirs = self.supports, other.supports
         if ours.pooled_feature != theirs.pooled_feature:

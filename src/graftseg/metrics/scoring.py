@@ -43,7 +43,7 @@ class Score:
         """The structure is not there, and was predicted."""
         return self.reference_voxels == 0 and self.predicted_voxels > 0
 
-    def with_dice(self, percent: float) -> "Score":
+    def with_dice(self, percent: float) -> Score:
         """For another prediction of the same reference, where Dice alone is wanted."""
         return replace(self, dice=percent if self.reference_voxels else None, hd95=None, asd=None, surface_dice=None)
 

@@ -85,7 +85,7 @@ class Segmenter(nn.Module):
     def in_a_row(self, images: Tensor, places: Tensor) -> Tensor:
         """The same for neighbouring slices, whose coarse maps differ little: the backbone sees every second one."""
         order = torch.arange(images.shape[0], device=images.device)
-        seen = order[(order % 2 == 1) | (order[-1] == 0)]
+        seen = (2 * order[: torch.sym_max(images.shape[0] // 2, 1)] + 1).clamp(max=images.shape[0] - 1)
         before, after = ((each // 2).clamp(max=seen.shape[0] - 1) for each in ((order - 1).clamp(min=0), order))
         maps = [(each[before] + each[after]) / 2 for each in self.encode(images[seen], places[seen])]
         return self.decode(images, maps)[0]

@@ -25,12 +25,12 @@ class Pretrained:
     weights: Mapping[str, Tensor]
 
     @classmethod
-    def within(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> "Pretrained":
+    def within(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> Pretrained:
         """From weights that may run to more blocks than `architecture` has."""
         kept = (n for n in weights if not n.startswith("blocks.") or int(n.split(".")[1]) < architecture.blocks)
         return cls(architecture, {name: weights[name] for name in kept})
 
-    def first(self, blocks: int | None) -> "Pretrained":
+    def first(self, blocks: int | None) -> Pretrained:
         """The same backbone, cut off after this many blocks if it has more."""
         count = min(blocks or self.architecture.blocks, self.architecture.blocks)
         return self.within(self.architecture.model_copy(update={"blocks": count}), self.weights)

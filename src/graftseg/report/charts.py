@@ -15,7 +15,7 @@ class Scale:
     step: float
 
     @classmethod
-    def around(cls, values: Sequence[float]) -> "Scale":
+    def around(cls, values: Sequence[float]) -> Scale:
         """From 0, or from below the least value, in at most five round steps."""
         low, high = min(0.0, *values), max(0.0, *values)
         span = high - low or 1.0
@@ -39,7 +39,7 @@ class Curve:
     path: str
 
     @classmethod
-    def through(cls, steps: Sequence[float], values: Sequence[float]) -> "Curve":
+    def through(cls, steps: Sequence[float], values: Sequence[float]) -> Curve:
         across, up = Scale.around(steps), Scale.around(values)
         points = [f"{across.place(x):g} {100 - up.place(y):g}" for x, y in zip(steps, values, strict=True)]
         return cls(across, up, f"M{'L'.join(points)}h0")

@@ -41,7 +41,7 @@ def reel(sections: Sections, masks: Masks, allowed_bytes: int) -> Reel:
     affordable_px = (allowed_bytes / min(sections.count, _USUAL_SLIDES) / _BYTES_PER_PX) ** 0.5
     side_px = int(np.clip(affordable_px, _SMALL_PX, _LARGE_PX))
     while True:
-        width, height = map(min, sections.fitted(side_px), sections.native_px)
+        width, height = map(min, sections.fitted(side_px), sections.native_px, strict=True)
         slides = _slides(sections, masks, indices, (width, height), allowed_bytes)
         if _bytes(slides[0]) <= allowed_bytes or side_px <= _TINY_PX:
             return Reel((width, height), round(sections.aspect, 4), sections.sides, sections.count, slides)

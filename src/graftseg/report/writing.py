@@ -28,7 +28,7 @@ def write_report(
     model: Snapshot,
     data: Sequence[Path],
     labels: Mapping[int, str],
-    computing: "Callable[[Snapshot], AbstractContextManager[Library]]",
+    computing: Callable[[Snapshot], AbstractContextManager[Library]],
     progress: Progress,
 ) -> int:
     """Returns the number of cases that got no mask. The page shows them, with the reason."""

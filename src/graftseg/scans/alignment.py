@@ -166,5 +166,7 @@ def _pasted(values: NDArray[Any], corner: NDArray[np.int_], shape: tuple[int, ..
     pasted = np.zeros(shape, values.dtype)
     low, high = corner.clip(0, shape), (corner + values.shape).clip(0, shape)
     if (low < high).all():
-        pasted[tuple(map(slice, low, high))] = values[tuple(map(slice, low - corner, high - corner))]
+        pasted[tuple(map(slice, low, high, strict=True))] = values[
+            tuple(map(slice, low - corner, high - corner, strict=False))
+        ]
     return pasted

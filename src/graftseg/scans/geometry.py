@@ -56,11 +56,11 @@ class Geometry:
     def centre_mm(self) -> NDArray[np.float64]:
         return (self.affine @ [*((n - 1) / 2 for n in self.shape), 1])[:3]
 
-    def index_map(self, other: "Geometry") -> Affine:
+    def index_map(self, other: Geometry) -> Affine:
         """The 4 x 4 matrix from this grid's indices to those of `other`."""
         return np.linalg.inv(other.affine) @ self.affine
 
-    def matches(self, other: "Geometry", tolerance_voxels: float = SAME_GRID_VOXELS) -> bool:
+    def matches(self, other: Geometry, tolerance_voxels: float = SAME_GRID_VOXELS) -> bool:
         """Whether both have the same voxels in the same places."""
         if self.shape != other.shape:
             return False

@@ -27,6 +27,6 @@ def scan_of_image(image: object) -> Scan | None:
     return None
 
 
-def _files(image: "SpatialImage") -> tuple[Path, ...]:
+def _files(image: SpatialImage) -> tuple[Path, ...]:
     """Those that it was loaded from, which no mask may overwrite."""
     return tuple(Path(holder.filename).absolute() for holder in image.file_map.values() if holder.filename)

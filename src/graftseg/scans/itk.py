@@ -58,7 +58,7 @@ def read(header: TextHeader) -> Raster:
         return _volume(np.array(voxels), size, affine, header=header, is_placed=header.is_placed)
 
 
-def raster_of(image: "Image", source: str) -> Raster:
+def raster_of(image: Image, source: str) -> Raster:
     """The same for an image in memory. A 2D one is a picture, unless it was read from a format for volumes."""
     import SimpleITK
 
@@ -108,7 +108,7 @@ def lps_vectors(affine: Affine) -> list[list[float]]:
 
 
 @contextmanager
-def _reader(path: Path, io: str, source: Path | None = None) -> Iterator["ImageFileReader"]:
+def _reader(path: Path, io: str, source: Path | None = None) -> Iterator[ImageFileReader]:
     import SimpleITK
 
     if re.search("[\ud800-\udfff]", str(path)):
@@ -141,7 +141,7 @@ def _checked_size(size: tuple[int, ...], components: int, path: object) -> tuple
     return size, components
 
 
-def _item_bytes(reader: "ImageFileReader") -> int:
+def _item_bytes(reader: ImageFileReader) -> int:
     import SimpleITK
 
     name = SimpleITK.GetPixelIDValueAsString(reader.GetPixelID())

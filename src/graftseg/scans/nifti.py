@@ -51,7 +51,7 @@ def read(path: Path) -> Raster:
         return _raster(_scaled(values, header["scl_slope"], header["scl_inter"]), header, shape)
 
 
-def raster_of(image: "SpatialImage", source: str) -> Raster:
+def raster_of(image: SpatialImage, source: str) -> Raster:
     """The same for any nibabel image, as if it were saved as NIfTI."""
     from nibabel import Nifti1Image, Nifti1Pair, Nifti2Header, Nifti2Image
     from nibabel.arrayproxy import ArrayProxy
@@ -108,7 +108,7 @@ def encode(labels: NDArray[Any], like: Scan, path: Path, slope: float = 1) -> by
     return content.getvalue()
 
 
-def _raster(values: NDArray[Any], header: "Nifti1Header", shape: tuple[int, ...]) -> Raster:
+def _raster(values: NDArray[Any], header: Nifti1Header, shape: tuple[int, ...]) -> Raster:
     values = values.reshape((*(*shape, 1, 1)[:3], -1), order="F")
     if values.dtype.names:
         values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
@@ -135,7 +135,7 @@ def _opened(path: Path) -> Iterator[BufferedIOBase]:
             raise DataError(f"{path}: the file is truncated or damaged ({error}). Copy it again.") from error
 
 
-def _read_header(stream: BufferedIOBase, path: Path) -> "Nifti1Header":
+def _read_header(stream: BufferedIOBase, path: Path) -> Nifti1Header:
     from nibabel.nifti1 import Nifti1Header
     from nibabel.nifti2 import Nifti2Header
 
@@ -151,7 +151,7 @@ def _read_header(stream: BufferedIOBase, path: Path) -> "Nifti1Header":
     raise DataError(f"{path}: not a NIfTI file, or truncated within its header. Export or copy it again.")
 
 
-def _shape(header: "Nifti1Header", path: object) -> tuple[int, ...]:
+def _shape(header: Nifti1Header, path: object) -> tuple[int, ...]:
     rank, *lengths = header["dim"].tolist()
     if not 2 <= rank <= 7:
         raise DataError(f"{path}: the header gives {rank} axes, where a scan has 2 to 7. Export it again.")
@@ -167,7 +167,7 @@ def _frames(shape: tuple[int, ...]) -> int:
     return shape[3] if len(shape) > 3 else 1
 
 
-def _read_values(stream: BufferedIOBase, header: "Nifti1Header", shape: tuple[int, ...], path: Path) -> NDArray[Any]:
+def _read_values(stream: BufferedIOBase, header: Nifti1Header, shape: tuple[int, ...], path: Path) -> NDArray[Any]:
     try:
         dtype = header.get_data_dtype()
     except KeyError:
@@ -199,7 +199,7 @@ def _scaled(values: NDArray[Any], slope: float, intercept: float) -> NDArray[Any
     return scaled
 
 
-def _native_grid(header: "Nifti1Header", shape: tuple[int, ...]) -> NativeGrid:
+def _native_grid(header: Nifti1Header, shape: tuple[int, ...]) -> NativeGrid:
     """Placed by the sform, else the qform, else the voxel sizes alone with axes taken as RAS."""
     steps = np.abs(header["pixdim"][1:4]).astype(np.float64)
     steps[~np.isfinite(steps) | (steps == 0)] = 1
@@ -217,7 +217,7 @@ def _native_grid(header: "Nifti1Header", shape: tuple[int, ...]) -> NativeGrid:
     )
 
 
-def _sform(header: "Nifti1Header", steps: NDArray[np.float64]) -> Affine | None:
+def _sform(header: Nifti1Header, steps: NDArray[np.float64]) -> Affine | None:
     if header["sform_code"] <= 0:
         return None
     affine: Affine = header.get_sform()
@@ -227,7 +227,7 @@ def _sform(header: "Nifti1Header", steps: NDArray[np.float64]) -> Affine | None:
     return affine
 
 
-def _qform(header: "Nifti1Header", steps: NDArray[np.float64]) -> Affine | None:
+def _qform(header: Nifti1Header, steps: NDArray[np.float64]) -> Affine | None:
     if header["qform_code"] <= 0:
         return None
     mended = header.copy()

@@ -21,7 +21,7 @@ class Orientation:
     flips: tuple[bool, ...]
 
     @classmethod
-    def nearest(cls, affine: Affine) -> "Orientation":
+    def nearest(cls, affine: Affine) -> Orientation:
         """The permutation and flips that bring the axes of `affine` closest to the inside ones."""
         cosines = INSIDE_DIRECTIONS @ (affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
 

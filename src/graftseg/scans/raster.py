@@ -40,7 +40,7 @@ class NativeGrid:
     modality: str | None = None
 
     @classmethod
-    def of_picture(cls, height: int, width: int, header: object = None) -> "NativeGrid":
+    def of_picture(cls, height: int, width: int, header: object = None) -> NativeGrid:
         upright = Orientation((2, 0, 1), (False,) * 3)
         return cls((height, width), PICTURE_AFFINE, upright, is_picture=True, header=header)
 

@@ -38,7 +38,7 @@ class Scan:
         return self.native.modality
 
     @classmethod
-    def from_raster(cls, raster: Raster, source: object) -> "Scan":
+    def from_raster(cls, raster: Raster, source: object) -> Scan:
         """Take a file's values as intensities. `source` names it in messages."""
         with np.errstate(over="ignore"):
             pixels = np.require(raster.intensities(), np.float32, ["C_CONTIGUOUS", "WRITEABLE"])
@@ -53,7 +53,7 @@ class Scan:
         spacing_mm: Sequence[float] | None = None,
         *,
         affine: ArrayLike | None = None,
-    ) -> "Scan":
+    ) -> Scan:
         """A picture (H, W) or (H, W, C); or, given its spacing or affine, a volume (X, Y, Z) or (X, Y, Z, C).
 
         A volume is in nibabel's order. With `spacing_mm` its axes are taken to run to right, anterior and
@@ -68,7 +68,7 @@ class Scan:
         raster = _volume_raster(values, _volume_affine(spacing_mm, affine), is_placed=affine is not None)
         return cls.from_raster(raster, "The array")
 
-    def frames(self) -> list["Scan"]:
+    def frames(self) -> list[Scan]:
         """One single-channel scan for each entry of a fourth axis that could be time; else this scan."""
         if not self.may_be_time:
             return [self]

@@ -134,7 +134,7 @@ def described_weights(path: Path) -> object:
     """The checksum of the weights that a file of steps is for. None for any other file."""
     try:
         return json.loads(path.read_bytes())[WEIGHTS_KEY]
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except ValueError, KeyError, TypeError, RecursionError:
         return None
 
 

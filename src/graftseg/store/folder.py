@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from graftseg.errors import GraftsegError, ModelError
 from graftseg.paths import regular
@@ -12,8 +11,6 @@ from graftseg.recipes import Frozen
 from graftseg.store.records import FORMAT, Expert, File, Manifest
 
 MANIFEST = "model.json"
-
-_Record = TypeVar("_Record", bound=Frozen)
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Snapshot:
     experts: tuple[Expert, ...]
 
     @classmethod
-    def open(cls, folder: Path, earlier: "Snapshot | None" = None) -> "Snapshot":
+    def open(cls, folder: Path, earlier: Snapshot | None = None) -> Snapshot:
         """`earlier` is kept if the model has not changed since."""
         if not is_model(folder):
             raise ModelError(f"{folder}: no model here (it has no {MANIFEST}). `graftseg learn` makes one.")
@@ -68,7 +65,7 @@ def _verified(folder: Path, file: File) -> bytes:
     return content
 
 
-def _parse(kind: type[_Record], content: bytes, path: Path) -> _Record:
+def _parse[Record: Frozen](kind: type[Record], content: bytes, path: Path) -> Record:
     try:
         fields = json.loads(content)
         if fields["format"] > FORMAT:

@@ -45,7 +45,7 @@ def _named_files(record: Path) -> Set[str] | None:
     """None if the record cannot be read. It is not validated, since a later release may have written it."""
     try:
         return set(_paths(json.loads(record.read_bytes()))) if record.is_file() else None
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         return None
 
 

@@ -66,7 +66,7 @@ class Checkpoint:
                     file.flush()
                     os.fsync(file.fileno())
                 partial.replace(self.path)
-        except (OSError, RuntimeError):
+        except OSError, RuntimeError:
             self._can_write = False
             self._progress.say(f"{self.path.parent} cannot be written to, so an interruption would lose the training.")
 

@@ -22,7 +22,7 @@ class Foundation:
     record: Backbone
     pretrained: Pretrained
 
-    def first(self, blocks: int | None) -> "Foundation":
+    def first(self, blocks: int | None) -> Foundation:
         return Foundation(self.record.first(blocks), self.pretrained.first(blocks))
 
 

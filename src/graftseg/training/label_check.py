@@ -34,7 +34,7 @@ class LabelCheck:
     chance_dice: float
 
     @classmethod
-    def of(cls, cache: SliceCache, entries: Sequence[Entry]) -> "LabelCheck":
+    def of(cls, cache: SliceCache, entries: Sequence[Entry]) -> LabelCheck:
         cases = [entry for entry in entries if entry.places][:_MOST_CASES]
         if len(cases) < _LEAST_CASES:
             return cls(True, 0)

@@ -26,7 +26,7 @@ def shared_loss(objective: Objective) -> nn.Module:
 
 def team_mean(own: Tensor) -> Tensor:
     """Over the members, with its gradient."""
-    return _TeamMean.apply(own)  # type: ignore[no-any-return, no-untyped-call]
+    return _TeamMean.apply(own)  # type: ignore[no-any-return]
 
 
 class _Loss(nn.Module):

@@ -39,7 +39,7 @@ class Reader:
     needed: int = 0
 
     @classmethod
-    def open(cls, path: Path, names: Mapping[int, str], threads: int) -> "Reader":
+    def open(cls, path: Path, names: Mapping[int, str], threads: int) -> Reader:
         try:
             dataset = open_dataset(path, names, threads)
             parts = split(dataset)
@@ -50,7 +50,7 @@ class Reader:
         cases = tuple(sorted(places, key=places.__getitem__))
         return cls(dataset, cases, frozenset(parts.validation), min(threads, _READ_AHEAD))
 
-    def with_labelled_structures(self, budget: Budget, progress: Progress) -> "Reader":
+    def with_labelled_structures(self, budget: Budget, progress: Progress) -> Reader:
         """Without the structures that no training case labels, and with a case of each of the others first.
 
         A patient who was held out automatically, and alone has a structure, is no longer held out.

@@ -37,7 +37,7 @@ class Layers:
     values: dict[tuple[int, ...], int]
 
     @classmethod
-    def of(cls, cases: Sequence[Case]) -> "Layers":
+    def of(cls, cases: Sequence[Case]) -> Layers:
         names = {name_key(name): name for case in reversed(cases) for name in case.label_names}
         keys, count = tuple(sorted(names)), len(names)
         if count > MAX_STRUCTURES:

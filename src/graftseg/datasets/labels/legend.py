@@ -25,7 +25,7 @@ class Legend:
     ignore: int | None = None
 
     @classmethod
-    def declared(cls, structures: tuple[Structure, ...], ignore: int | None) -> "Legend":
+    def declared(cls, structures: tuple[Structure, ...], ignore: int | None) -> Legend:
         values = {0, ignore or 0}.union(*(structure.members for structure in structures))
         return cls(structures, {value: value for value in values}, ignore)
 

@@ -102,11 +102,11 @@ class Manifest(Frozen):
     volumes_sha256: str | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest | None":
+    def read(cls, folder: Path) -> Manifest | None:
         """None unless `predict` has written to this folder. What a killed run had finished counts as `earlier`."""
         try:
             manifest = cls.model_validate(json.loads(regular(folder / MANIFEST).read_bytes()))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
         earlier, begun = {outcome.output: outcome for outcome in manifest.earlier}, set(manifest.begun)
         for step in _journals(folder):

@@ -29,7 +29,7 @@ _UNNUMBERED = 7  # beyond so many colours, outlines carry their label too
 _PAPER, _INK, _FAINT = "#14181d", "#f2f4f7", "#aab3bf"
 
 
-def preview_png(result: "Result") -> bytes:
+def preview_png(result: Result) -> bytes:
     """Every structure in the label map is on at least one slice. The file's description has the legend as text."""
     if (voxels := result.voxels) is None:
         raise GraftsegError(f"There is no mask to show. {result.message}")
@@ -54,7 +54,7 @@ def preview_png(result: "Result") -> bytes:
     return content.getvalue()
 
 
-def outline(panel: Image.Image, plane: LabelMap, result: "Result", colours: Mapping[int, str]) -> None:
+def outline(panel: Image.Image, plane: LabelMap, result: Result, colours: Mapping[int, str]) -> None:
     """Draw one slice of the result's map on its picture, in `colours` by label value."""
     masks = _masks(plane, result, panel.size)
     rims = {value: _rim(mask) for value, mask in masks.items()}
@@ -74,7 +74,7 @@ def outline(panel: Image.Image, plane: LabelMap, result: "Result", colours: Mapp
             _write(pen, (x, max(y - 2, _NOTE_PX)), str(value), "ms")
 
 
-def _masks(plane: LabelMap, result: "Result", size: Size) -> dict[int, Mask]:
+def _masks(plane: LabelMap, result: Result, size: Size) -> dict[int, Mask]:
     """By label value, the largest first, each with what is nested in it, and at the panel's size."""
     areas = np.bincount(*runs(plane))
     values = sorted(filter(None, np.flatnonzero(areas).tolist()), key=lambda value: -areas[value])

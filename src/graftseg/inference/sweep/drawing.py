@@ -24,7 +24,7 @@ class Drawing:
     """`indices` (Z, Y, X) are 0, or 1 + a place in `names`.
 
     A map has one structure to a voxel, so those that overlap others have their whole masks in `layers` too.
-    `chances` are there if they were asked for. `findings` describe the structures in the map, and `removed` the organs
+    `chances` are there if they were asked for. `findings` describe the structures in the map, and `removed` those
     that were taken out of it, since they lie outside the scan.
     """
 
@@ -35,11 +35,21 @@ class Drawing:
     findings: dict[str, Finding] = field(default_factory=dict)
     removed: dict[str, Finding] = field(default_factory=dict)
 
-    def moved(self, move: Move) -> "Drawing":
+    def moved(self, move: Move) -> Drawing:
         """On another grid. The findings stay as the network saw them."""
         layers = {name: move(layer) for name, layer in self.layers.items()}
         chances = {name: each.moved(move) for name, each in self.chances.items()}
         return replace(self, indices=move(self.indices), layers=layers, chances=chances)
+
+    def without(self, name: str, parents: Mapping[str, str]) -> Drawing:
+        """Erase a structure and whatever is nested in it. The arrays change in place, and the result replaces this."""
+        if box := self.box(name, parents):
+            mask = self.mask(name, parents, box)
+            for values in (self.indices, *self.layers.values()):
+                values[box][mask] = 0
+        gone = set(itertools.compress(self.names, within(name, self.names, parents))) & self.findings.keys()
+        findings = {each: finding for each, finding in self.findings.items() if each not in gone}
+        return replace(self, findings=findings, removed=self.removed | {each: self.findings[each] for each in gone})
 
     def mask(self, name: str, parents: Mapping[str, str], box: Box = _EVERYWHERE) -> NDArray[np.bool_]:
         """One structure, with whatever is nested in it."""

@@ -77,7 +77,7 @@ class Chances:
     _patches: list[tuple[tuple[int | slice, ...], bytes]] = field(default_factory=list)
     _moves: tuple[Move, ...] = ()
 
-    def moved(self, move: Move) -> "Chances":
+    def moved(self, move: Move) -> Chances:
         return replace(self, _moves=(*self._moves, move))
 
     def add(self, axis: int, index: int, patch: Patch) -> None:

@@ -1,6 +1,5 @@
 """One network's drawing of one scan: find where to look, sweep it, and label it on the scan's own grid."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,6 @@ import torch
 
 from graftseg.devices import Compute
 from graftseg.inference.anatomy import Finding, outside_scan, prior_spacing
-from graftseg.inference.nesting import within
 from graftseg.inference.padding import content_box, cropped
 from graftseg.inference.sweep.cleanup import drop_strays, known_single
 from graftseg.inference.sweep.drawing import Drawing, LabelMap
@@ -96,16 +94,9 @@ def segment(
 def _without_organs_outside(drawing: Drawing, structures: Sequence[Structure], parents: Mapping[str, str]) -> Drawing:
     """Erase the organs that lie outside the scan. What could be a lesion stays, if the network is sure of it."""
     for organ in outside_scan(drawing.findings, organ_priors(structures, parents)):
-        if drawing.findings[organ].is_confident and organ not in known_single(structures, parents):
-            continue
-        box = drawing.box(organ, parents) or ()
-        mask = drawing.mask(organ, parents, box)
-        for values in (drawing.indices, *drawing.layers.values()):
-            values[box][mask] = 0
-        for name in itertools.compress(drawing.names, within(organ, drawing.names, parents)):
-            if name in drawing.findings:
-                drawing.removed[name] = drawing.findings.pop(name)
-    return replace(drawing) if drawing.removed else drawing  # a copy has no cached boxes
+        if not drawing.findings[organ].is_confident or organ in known_single(structures, parents):
+            drawing = drawing.without(organ, parents)
+    return drawing
 
 
 def _first_look(

@@ -34,7 +34,7 @@ class Slicing:
     extent_px: tuple[float, float]
 
     @classmethod
-    def of(cls, scan: Scan, view: View) -> "Slicing":
+    def of(cls, scan: Scan, view: View) -> Slicing:
         axis = acquired_axis(scan) if view.slice_axis is None else view.slice_axis
         count, height, width = np.moveaxis(scan.pixels[0], axis, 0).shape
         spacing = list(scan.geometry.spacing_mm)

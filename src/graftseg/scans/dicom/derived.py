@@ -32,7 +32,7 @@ def source_stack(like: Scan, path: Path) -> Stack:
     return like.native.header
 
 
-def source_headers(stack: Stack) -> dict[Path, "Dataset"]:
+def source_headers(stack: Stack) -> dict[Path, Dataset]:
     """The header of each file of the first phase, in the order of the slices."""
     headers = {}
     for path in dict.fromkeys(frame.path for frame in stack.phases[0]):
@@ -50,7 +50,7 @@ def source_headers(stack: Stack) -> dict[Path, "Dataset"]:
     return headers
 
 
-def _empty_malformed(header: "Dataset") -> None:
+def _empty_malformed(header: Dataset) -> None:
     """Anonymisers leave such values as a birth date of 00000000. A PACS files by the IDs, and needs none of these."""
     from pydicom.valuerep import DA, TM
 
@@ -59,7 +59,7 @@ def _empty_malformed(header: "Dataset") -> None:
     for keyword, parse in parsers.items():
         try:
             parse(header[keyword].value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             header[keyword].value = None
 
 
@@ -98,7 +98,7 @@ def deriving(stack: Stack) -> Iterator[None]:
         ) from error
 
 
-def to_bytes(dataset: "Dataset") -> bytes:
+def to_bytes(dataset: Dataset) -> bytes:
     content = io.BytesIO()
     dataset.save_as(content, enforce_file_format=True)
     return content.getvalue()

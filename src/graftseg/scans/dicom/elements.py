@@ -17,7 +17,7 @@ Numbers = tuple[float, ...]
 _TEXT_VRS = ("CS", "DS", "IS", "LO", "TM", "UI")
 
 
-def values(dataset: "Dataset", keyword: str) -> list[Any]:
+def values(dataset: Dataset, keyword: str) -> list[Any]:
     """An element's values, which are text unless it is stored in binary; none if it is absent or empty."""
     tag, is_text = _entry(keyword)
     element = dataset.get_item(tag, keep_deferred=True)
@@ -30,24 +30,24 @@ def values(dataset: "Dataset", keyword: str) -> list[Any]:
     return [value.strip() for value in stored.split("\\")] if stored else []
 
 
-def text(dataset: "Dataset", keyword: str) -> str:
+def text(dataset: Dataset, keyword: str) -> str:
     return "\\".join(map(str, values(dataset, keyword)))
 
 
-def numbers(dataset: "Dataset", *keywords: str) -> Numbers:
+def numbers(dataset: Dataset, *keywords: str) -> Numbers:
     """The elements' values in a row, less the elements that are not all finite numbers."""
     found: list[float] = []
     for keyword in keywords:
         try:
             own = list(map(float, values(dataset, keyword)))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             continue
         found += own if all(map(math.isfinite, own)) else []
     return tuple(found)
 
 
 @functools.cache
-def _entry(keyword: str) -> tuple["BaseTag", bool]:
+def _entry(keyword: str) -> tuple[BaseTag, bool]:
     from pydicom.datadict import dictionary_VR
     from pydicom.tag import Tag
 

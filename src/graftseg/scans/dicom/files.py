@@ -44,7 +44,7 @@ def parsing(path: Path) -> Iterator[None]:
     warnings.filterwarnings("ignore", module=r"pydicom\.")
     try:
         yield
-    except (DataError, MemoryError):
+    except DataError, MemoryError:
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
@@ -52,12 +52,12 @@ def parsing(path: Path) -> Iterator[None]:
         raise DataError(f"{path}: this DICOM file is truncated or damaged. Export or copy it again.") from error
 
 
-def read_dataset(path: Path, *, stop_before_pixels: bool = False) -> "Dataset":
+def read_dataset(path: Path, *, stop_before_pixels: bool = False) -> Dataset:
     with path.open("rb") as file:
         return read_from(file, path, stop_before_pixels=stop_before_pixels)
 
 
-def read_from(file: BinaryIO, path: Path, **options: Any) -> "Dataset":
+def read_from(file: BinaryIO, path: Path, **options: Any) -> Dataset:
     import pydicom
 
     head = file.read(_HEAD_BYTES)

@@ -57,7 +57,7 @@ class Frame:
         unit: NDArray[np.float64] = normal / (np.linalg.norm(normal) or 1)
         return unit
 
-    def is_parallel(self, other: "Frame") -> bool:
+    def is_parallel(self, other: Frame) -> bool:
         return self.is_placed and other.is_placed and math.dist(self.orientation, other.orientation) < SAME_DIRECTION
 
     def affine(self, step: NDArray[np.float64]) -> Affine:
@@ -73,7 +73,7 @@ class Frame:
         return f"{self.path.name}, frame {self.index + 1}" if self.index else self.path.name
 
 
-def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
+def read_frames(dataset: Dataset, path: Path) -> tuple[Frame, ...]:
     count, shape = int(sum(numbers(dataset, "NumberOfFrames")) or 1), (int(dataset.Rows), int(dataset.Columns))
     check_size(path, shape[::-1], MAX_PICTURE_PIXELS)
     check_count(path, count, "frames", MAX_FRAMES)
@@ -102,7 +102,7 @@ def read_frames(dataset: "Dataset", path: Path) -> tuple[Frame, ...]:
     return tuple(frames)
 
 
-def functional_group(dataset: "Dataset", index: int, name: str) -> "Dataset":
+def functional_group(dataset: Dataset, index: int, name: str) -> Dataset:
     """The frame's own group of this name, or the shared one, or else the file's top level."""
     if name and text(dataset, "NumberOfFrames"):
         own = dataset.get("PerFrameFunctionalGroupsSequence")

@@ -70,7 +70,7 @@ def read_instance(path: Path) -> Instance | None:
         return Instance(path, fault=str(error))
 
 
-def _described(dataset: "Dataset", path: Path, file: BinaryIO) -> Instance | None:
+def _described(dataset: Dataset, path: Path, file: BinaryIO) -> Instance | None:
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID
     if all(tag.group == _IDENTIFYING_GROUP for tag in dataset.keys()):  # noqa: SIM118 (iterating it would parse them)
         raise EOFError  # cut so short that not even its class can be trusted
@@ -106,7 +106,7 @@ def _described(dataset: "Dataset", path: Path, file: BinaryIO) -> Instance | Non
     )
 
 
-def _image_frames(dataset: "Dataset", path: Path, bytes_left: int) -> tuple[Frame, ...]:
+def _image_frames(dataset: Dataset, path: Path, bytes_left: int) -> tuple[Frame, ...]:
     if "MOSAIC" in values(dataset, "ImageType"):
         raise DataError(f"{path}: it is a mosaic, with its slices side by side. Convert it with dcm2niix.")
     frames = read_frames(dataset, path)
@@ -122,7 +122,7 @@ def _image_frames(dataset: "Dataset", path: Path, bytes_left: int) -> tuple[Fram
     return frames
 
 
-def _image_kind(dataset: "Dataset", frames: tuple[Frame, ...], is_capture: bool) -> Kind:
+def _image_kind(dataset: Dataset, frames: tuple[Frame, ...], is_capture: bool) -> Kind:
     if "LOCALIZER" in values(dataset, "ImageType"):
         return "aside"
     if frames[0].is_placed if frames else "ImagePositionPatient" in dataset:
@@ -132,11 +132,11 @@ def _image_kind(dataset: "Dataset", frames: tuple[Frame, ...], is_capture: bool)
     return "slice" if text(dataset, "Modality") in _SLICE_MODALITIES else "picture"
 
 
-def _whole_number(dataset: "Dataset", keyword: str) -> int | None:
+def _whole_number(dataset: Dataset, keyword: str) -> int | None:
     return next(map(int, numbers(dataset, keyword)), None)
 
 
-def _references(dataset: "Dataset") -> tuple[frozenset[str], ...]:
+def _references(dataset: Dataset) -> tuple[frozenset[str], ...]:
     items = (item for keyword in _REFERENCE_SEQUENCES for item in dataset.get(keyword) or ())
     elements = [*(element for item in items for element in item.iterall()), *dataset[_FRAME_OF_REFERENCE]]
     return tuple(frozenset(str(e.value) for e in elements if e.keyword == k and e.value) for k in _REFERENCE_KEYWORDS)

@@ -43,11 +43,11 @@ def trace(mask: BinaryMask) -> Iterator[Outline]:
     """
     from scipy import ndimage
 
-    for box in ndimage.find_objects(mask.view(np.uint8)):
+    for box in filter(None, ndimage.find_objects(mask.view(np.uint8))):
         inside = np.pad(mask[box], 1)
         sides = [inside & ~np.roll(inside, (step[1], -step[0]), axis=(0, 1)) for step in _STEPS]
         gaps, _ = ndimage.label(~inside, np.ones((3, 3)))
-        for number, (rows, columns) in enumerate(ndimage.find_objects(gaps)[1:], start=2):
+        for number, (rows, columns) in enumerate(filter(None, ndimage.find_objects(gaps)[1:]), start=2):
             row, column = rows.start - 1, columns.start + int(np.argmax(gaps[rows.start, columns] == number))
             while inside[row, column - 1] and inside[row, column]:
                 sides[1][row, column - 1] = sides[3][row, column] = True

@@ -81,7 +81,7 @@ class Compressed:
         return None if is_whole else (f"has {own.pixels:,} pixels", f"{shape[1]} x {shape[0]}")
 
 
-def locate(dataset: "Dataset", file: BinaryIO, count: int) -> Uncompressed | Compressed | None:
+def locate(dataset: Dataset, file: BinaryIO, count: int) -> Uncompressed | Compressed | None:
     """The `count` pixels whose element `file` stands at. None for other forms, such as colours or big endian."""
     head = file.read(12)
     if len(head) < 12 or not head.startswith(_TAG):

@@ -114,7 +114,7 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
     return derived.to_bytes(dataset)
 
 
-def _draw(name: str, contours: Sequence["Dataset"], path: Path, scan: Scan) -> BinaryMask:
+def _draw(name: str, contours: Sequence[Dataset], path: Path, scan: Scan) -> BinaryMask:
     with parsing(path):
         to_index = np.linalg.inv(scan.geometry.affine) @ LPS_TO_RAS
         # A contour that is listed twice must not cancel itself.
@@ -147,12 +147,12 @@ def _draw(name: str, contours: Sequence["Dataset"], path: Path, scan: Scan) -> B
     return mask
 
 
-def _is_closed(contour: "Dataset") -> bool:
+def _is_closed(contour: Dataset) -> bool:
     is_empty = contour.get("NumberOfContourPoints") == 0 and not values(contour, "ContourData")
     return not is_empty and contour.ContourGeometricType in _CLOSED
 
 
-def _points(contour: "Dataset") -> NDArray[np.float64]:
+def _points(contour: Dataset) -> NDArray[np.float64]:
     """(N, 3) in LPS."""
     points = np.array(values(contour, "ContourData"), np.float64).reshape(-1, 3)
     if not np.isfinite(points).all() or len(points) < int(contour.get("NumberOfContourPoints") or 1):
@@ -160,7 +160,7 @@ def _points(contour: "Dataset") -> NDArray[np.float64]:
     return points
 
 
-def _contour(outline: Outline, frame: Frame, header: "Dataset") -> "Dataset":
+def _contour(outline: Outline, frame: Frame, header: Dataset) -> Dataset:
     """In the plane that the slice itself states, so that rounding cannot move the contour off it."""
     to_lps = LPS_TO_RAS @ frame.affine(frame.normal)
     points = outline[:, ::-1] @ to_lps[:3, :2].T + to_lps[:3, 3]
@@ -175,11 +175,11 @@ def _contour(outline: Outline, frame: Frame, header: "Dataset") -> "Dataset":
     )
 
 
-def _reference(header: "Dataset") -> "Dataset":
+def _reference(header: Dataset) -> Dataset:
     return _item(ReferencedSOPClassUID=header.SOPClassUID, ReferencedSOPInstanceUID=header.SOPInstanceUID)
 
 
-def _item(**elements: Any) -> "Dataset":
+def _item(**elements: Any) -> Dataset:
     from pydicom import Dataset
 
     item = Dataset()

@@ -38,7 +38,7 @@ def find_segments(path: Path) -> list[StoredSegment]:
 
 
 class _Reader:
-    def __init__(self, dataset: "Dataset", path: Path) -> None:
+    def __init__(self, dataset: Dataset, path: Path) -> None:
         self.dataset, self.path = dataset, path
         self.is_label_map = dataset.SegmentationType == "LABELMAP"
 

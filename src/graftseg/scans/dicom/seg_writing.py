@@ -68,7 +68,7 @@ class _Planes(np.ndarray[Any, Any]):
         return np.asarray(self).sum(*args, **options)
 
 
-def _state_grid(sources: Sequence["Dataset"], like: Scan, stack: Stack) -> None:
+def _state_grid(sources: Sequence[Dataset], like: Scan, stack: Stack) -> None:
     """highdicom copies the grid from these headers, and wants it alike in all, complete and in the shared groups."""
     from pydicom import Dataset
 
@@ -99,7 +99,7 @@ def _in_source_order(labels: NDArray[Any], like: Scan, stack: Stack) -> NDArray[
     return ordered
 
 
-def _described(segment: Segment, number: int) -> "SegmentDescription":
+def _described(segment: Segment, number: int) -> SegmentDescription:
     """With the SNOMED CT code that has the segment's very name, less its side; else that of tissue."""
     import highdicom
     from pydicom.sr.codedict import codes
@@ -126,7 +126,7 @@ def _described(segment: Segment, number: int) -> "SegmentDescription":
 
 
 @functools.cache
-def _known_codes() -> dict[frozenset[str], tuple["Code", "Code"]]:
+def _known_codes() -> dict[frozenset[str], tuple[Code, Code]]:
     """The category and type of each organ and lesion that the standard lists for segments, by its words."""
     from pydicom.sr.codedict import codes
 

@@ -118,7 +118,9 @@ def _adapted(
             blueprint = Blueprint(recipe, plan, design, names, known.parents, request.seed, compute)
             proposer, rng = Proposer(plan.view, heads, known.parents, compute), np.random.default_rng([request.seed, 1])
             judge = Judge(cache, entries, proposer)
-            source, goal = domains(known.scans, (cache, entries), settings.style)
+            # Restyling takes away a lesion's contrast, and without a source nothing else shows it.
+            finds_lesions = not known.scans and start and start.plan.augmentation.planted
+            source, goal = domains(known.scans, (cache, entries), 0 if finds_lesions else settings.style)
             weights = start and library.tensors(start.weights)
             prototypes = library.tensors(start.prototypes)["prototypes"] if start and start.prototypes else None
             if start and weights and not (source or checkpoint.saved):

@@ -30,7 +30,7 @@ class Domain:
     style: Style
     styled: float
 
-    def less_styled(self, share: float) -> "Domain":
+    def less_styled(self, share: float) -> Domain:
         return replace(self, styled=self.styled * share)
 
 
@@ -65,7 +65,7 @@ class StyledSampler(Sampler):
         rng = self.rng
         if self._strays and rng.random() < _ON_STRAYS:
             entry, strays = self._strays[rng.integers(len(self._strays))]
-            index, y, x = rng.choice(strays)
+            index, y, x = strays[rng.integers(len(strays))]
             return entry, int(index), np.array([x, y], float)
         entry, index, point = super()._pick()
         if entry.places and rng.random() < _BEYOND_ENDS:  # what follows an organ, in its place, is taken for it
@@ -74,7 +74,7 @@ class StyledSampler(Sampler):
         return entry, int(index), point
 
     def _finished(self, entries: Sequence[Entry], batch: Batch) -> Batch:
-        images = torch.stack(list(map(self._styled, entries, batch.images, batch.targets)))
+        images = torch.stack(list(map(self._styled, entries, batch.images, batch.targets, strict=True)))
         tones = [Tone.draw(self._augmentation, self._channels, self.rng) for _ in entries]
         return replace(batch, images=toned(images, tones))
 

@@ -49,7 +49,7 @@ class Target:
     library: Library
 
     @classmethod
-    def open(cls, path: Path, structures: Collection[str], library: Library) -> "Target":
+    def open(cls, path: Path, structures: Collection[str], library: Library) -> Target:
         return cls(shuffled(find_unlabelled(path, structures)), library)
 
     def scans(self, problems: list[str]) -> Iterator[tuple[Case, Scan]]:

@@ -114,7 +114,7 @@ class _Claim:
     threshold: float
 
     @classmethod
-    def of(cls, index: int, proposal: Proposal, lit: Mask, prior: Prior | None) -> "_Claim":
+    def of(cls, index: int, proposal: Proposal, lit: Mask, prior: Prior | None) -> _Claim:
         if not (prior and prior.is_expected):
             return cls(proposal, index, None, 0.5)
         usual = math.exp(prior.log_size.middle) / proposal.spacing.prod()
@@ -146,7 +146,7 @@ class _Look:
     may_grow: bool
 
     @classmethod
-    def of(cls, values: NDArray[np.float32], piece: Piece, proposal: Proposal, prior: Prior | None) -> "_Look | None":
+    def of(cls, values: NDArray[np.float32], piece: Piece, proposal: Proposal, prior: Prior | None) -> _Look | None:
         """None unless it is an organ, and most of it has that look or the rest makes it too large: it may have two."""
         own = piece.mask & (proposal.inner[piece.box] == 0)
         if not (prior and prior.is_organ and own.any()):
@@ -162,7 +162,7 @@ class _Look:
         contrast = np.abs(lows - np.median(around, 1)) if around.size else 0
         spreads = np.maximum(widths.min(1) / 1.35, _SPREAD_PER_CONTRAST * contrast)
         excess = piece.mask.sum() * proposal.spacing.prod() / math.exp(prior.log_size.middle)
-        look = cls(lows + widths.min(1) / 2, spreads.clip(_LEAST_SPREAD), excess < _SMALL)
+        look = cls(lows + widths.min(1) / 2, spreads.clip(_LEAST_SPREAD), bool(excess < _SMALL))
         share = look.matches(found).mean()
         return look if share >= _EVEN or excess**2 * share > 1 else None
 

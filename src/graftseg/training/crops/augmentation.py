@@ -53,7 +53,7 @@ class Tone:
     noise: float
 
     @classmethod
-    def draw(cls, strength: Augmentation, channels: int, rng: np.random.Generator) -> "Tone":
+    def draw(cls, strength: Augmentation, channels: int, rng: np.random.Generator) -> Tone:
         gamma, contrast, shift = rng.uniform(-1, 1, 3) * strength.tone * (0.35, 0.25, 0.25)
         tints = rng.normal(0, 0.1 * strength.tone * (channels > 1), channels)
         noise = rng.uniform(0, 0.12) * strength.tone if rng.random() < 0.15 else 0

@@ -36,7 +36,7 @@ class Brightness:
     spread: NDArray[np.float32]
 
     @classmethod
-    def of(cls, values: NDArray[np.float16]) -> "Brightness":
+    def of(cls, values: NDArray[np.float16]) -> Brightness:
         low, median, high = np.percentile(values.astype(np.float32), [16, 50, 84], 0).astype(np.float32)
         return cls(median, (high - low) / 2)
 

@@ -22,7 +22,7 @@ class Coded:
     drawn: tuple[bool, ...]
 
     @classmethod
-    def of(cls, labels: Labels, structures: Sequence[Structure]) -> "Coded":
+    def of(cls, labels: Labels, structures: Sequence[Structure]) -> Coded:
         values = sorted({0, *distinct(labels.values)})
         lookup = np.zeros(values[-1] + 1, np.min_scalar_type(len(values)))
         lookup[values] = np.arange(len(values))
@@ -33,15 +33,15 @@ class Coded:
         return cls(codes, table, labels.drawn)
 
     @classmethod
-    def plain(cls, codes: NDArray[np.unsignedinteger[Any]], drawn: Sequence[bool]) -> "Coded":
+    def plain(cls, codes: NDArray[np.unsignedinteger[Any]], drawn: Sequence[bool]) -> Coded:
         """From a map of 0, 1 + each structure's index, and then the code for the unknown."""
         return cls(codes, np.eye(len(drawn) + 2, len(drawn), -1, bool), tuple(drawn))
 
     @classmethod
-    def unknown(cls, shape: Sequence[int], structures: int) -> "Coded":
+    def unknown(cls, shape: Sequence[int], structures: int) -> Coded:
         return cls.plain(np.full(shape, structures + 1, np.min_scalar_type(structures + 1)), [False] * structures)
 
-    def with_structure(self, mask: NDArray[np.bool_] | None) -> "Coded":
+    def with_structure(self, mask: NDArray[np.bool_] | None) -> Coded:
         """With one more structure, which may overlap the others. None: it was not drawn in this case."""
         count = len(self.table) - 1
         if mask is None:

@@ -34,14 +34,14 @@ class Batch:
     targets: Tensor
     known: Tensor
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return Batch(*(getattr(self, field.name).to(device) for field in fields(self)))
 
-    def __add__(self, other: "Batch") -> "Batch":
+    def __add__(self, other: Batch) -> Batch:
         return self.joined([self, other])
 
     @classmethod
-    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+    def joined(cls, batches: Sequence[Batch]) -> Batch:
         return cls(*(torch.cat([getattr(each, field.name) for each in batches]) for field in fields(cls)))
 
 
@@ -93,7 +93,8 @@ class Sampler:
         if self._holders and rng.random() < self.plan.focus:
             structure, holders = self._holders[rng.choice(len(self._holders), p=self._shares)]
             entry = holders[rng.integers(len(holders))]
-            index, y, x = rng.choice(entry.places[structure])
+            places = entry.places[structure]
+            index, y, x = places[rng.integers(len(places))]
             if self.plan.view.slab:
                 depth = np.ptp(self.plan.view.context_mm) / entry.slicing.gap_mm
                 margin = min(_KEPT_INSIDE * depth, (entry.slicing.count - 1) / 2)

@@ -42,7 +42,7 @@ def _negative_crop(scan: Scan, coded: Coded, rng: np.random.Generator) -> Scan |
     for _ in range(_TRIES):
         size = (np.exp(rng.uniform(*np.log(_SIDES)) + rng.uniform(-0.2, 0.2, 2)) * shape).astype(int)
         start = rng.integers(shape - size + 1)
-        box = slice(0, 1), *map(slice, start.tolist(), (start + size).tolist())
+        box = slice(0, 1), *map(slice, start.tolist(), (start + size).tolist(), strict=True)
         if size.min() >= _LEAST_SIDE_PX and not coded.codes[box].any():
             crop = cropped(scan, box)
             if (crop.pixels.max(0) > low + _BLANK * (high - low)).mean() > 0.5:
@@ -66,7 +66,7 @@ def _with_second_lesion(scan: Scan, coded: Coded, rng: np.random.Generator) -> t
         )
         size = (scale * np.array(source.shape[1:])).astype(int)
         start = rng.integers(shape - size + 1)
-        at = tuple(map(slice, start.tolist(), (start + size).tolist()))
+        at = tuple(map(slice, start.tolist(), (start + size).tolist(), strict=True))
         if size.min() < _LEAST_SIDE_PX or labels[at].any() or (image[:, *at].max(0) <= lit).any():
             continue
         small = F.interpolate(torch.from_numpy(source)[None], size.tolist(), mode="bilinear", antialias=True)[0].numpy()

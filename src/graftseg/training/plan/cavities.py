@@ -27,7 +27,7 @@ class Position:
     voxel: NDArray[np.float64]
 
     @classmethod
-    def of(cls, inner: NDArray[np.float64], outer: NDArray[np.float64]) -> "Position":
+    def of(cls, inner: NDArray[np.float64], outer: NDArray[np.float64]) -> Position:
         """From the start and stop (2, 3) of both boxes."""
         extent = outer[1] - outer[0]
         width = float(np.median((inner[1] - inner[0]) / extent))

@@ -32,7 +32,7 @@ class Fingerprint(Measured):
     content_share: float
 
     @classmethod
-    def of(cls, scan: Scan, labels: Labels, structures: Sequence[Structure]) -> "Fingerprint":
+    def of(cls, scan: Scan, labels: Labels, structures: Sequence[Structure]) -> Fingerprint:
         axis, labelled = acquired_axis(scan), labels.values > 0
         middle = [scan.geometry.shape[axis] // 2]
         plain = View(windows=(None,) * len(scan.pixels))
