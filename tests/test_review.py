@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -14,9 +15,12 @@ from variants import ABDOMEN, voxels, write_abdomens
 from graftseg import Model
 from graftseg.demo.phantoms import mole, write_moles
 from graftseg.inference.anatomy import Finding, outside_scan
+from graftseg.inference.reorienting import AS_STORED, best_oriented
 from graftseg.inference.sweep.drawing import Drawing
 from graftseg.inference.sweep.segmenting import _without_organs_outside
 from graftseg.metrics import dice
+from graftseg.scans import read_scan
+from graftseg.store.folder import Snapshot
 from graftseg.store.priors import Prior, Spread
 from graftseg.store.records import Structure
 from graftseg.store.writing import writing
@@ -118,6 +122,25 @@ def test_an_organ_that_was_removed_has_neither_voxels_nor_a_box():
     organs = [Structure.model_construct(name=name, prior=each.prior) for name, each in findings.items()]
     drawing = _without_organs_outside(Drawing(list(findings), indices, findings=findings), organs, {})
     assert drawing.box("kidney", {}) is None and np.count_nonzero(drawing.indices) == 20**3
+
+
+@pytest.mark.parametrize(("probability", "is_turned"), [(0.98, True), (0.9, False)])
+def test_more_usual_sizes_turn_a_scan_only_if_the_network_is_as_sure_of_them(abdomen, probability, is_turned):
+    model, image, _ = abdomen
+    scan, (expert,) = read_scan(image.get_filename()), Snapshot.open(model.folder).experts
+    found = model.predict(image).own_masks.drawings["liver"][0]
+    aorta = scan.pixels[0].min(0) > 150
+
+    def segment(turned, _):
+        """In the slices as they are stored, the organs are a quarter of their size."""
+        is_as_stored = turned.pixels.shape[2:] == aorta.shape and turned.pixels[0][:, aorta].mean() > 150
+        scale, sure = (0.25, 0.98) if is_as_stored else (1, probability)
+        changed = {
+            name: replace(each, size=scale * each.size, confidence=sure) for name, each in found.findings.items()
+        }
+        return replace(found, findings=changed)
+
+    assert (best_oriented(scan, AS_STORED, expert, segment)[0] != AS_STORED) == is_turned
 
 
 def test_healthy_skin_gets_an_empty_mask_and_a_second_mole_is_kept(skin):

@@ -1,7 +1,7 @@
 """Predicted structures, held against what the training labels showed of their size and place."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -53,7 +53,7 @@ class Finding:
         confidence: NDArray[np.uint8],
         spacing: NDArray[np.float64],
         prior: Prior | None,
-    ) -> "Finding":
+    ) -> Finding:
         """`mask` fills `box` of the scan, and `confidence` covers the whole scan."""
         shape, (start, stop) = np.array(confidence.shape), np.array([(side.start, side.stop) for side in box]).T
         by_column = np.count_nonzero(mask, 0)
@@ -125,21 +125,21 @@ def outside_scan(findings: Findings, organs: Mapping[str, Prior]) -> list[str]:
     return [name for name, finding in found.items() if not (finding.is_confident and finding.touches.any())]
 
 
-def anatomical_fit(findings: Findings, organs: Mapping[str, Prior], mirrored: int | None = None) -> float:
+def anatomical_fit(findings: Findings, organs: Mapping[str, Prior], mirrored: Collection[int] = ()) -> float:
     """From 0 to 1: how well the organs were found, at their usual sizes and in their usual arrangement.
 
-    With `mirrored`, it is as if the scan ran the other way along that axis.
+    With `mirrored`, it is as if the scan ran the other way along those axes.
     """
     fits = place_fits(findings, organs, mirrored)
     return fmean(findings[name].fit * fits[name] if name in fits else 0.0 for name in organs)
 
 
-def place_fits(findings: Findings, organs: Mapping[str, Prior], mirrored: int | None = None) -> dict[str, float]:
+def place_fits(findings: Findings, organs: Mapping[str, Prior], mirrored: Collection[int] = ()) -> dict[str, float]:
     """For each organ that was found, from 0 to 1: how well it lies among the others."""
     names = [name for name in organs if name in findings]
     if not names:
         return {}
-    signs = np.where(np.arange(3) == mirrored, -1, 1)
+    signs = np.where([axis in mirrored for axis in range(3)], -1, 1)
     # Each organ says where the body lies. Along an axis on which it is cut, its centre says little.
     origins = np.array([signs * findings[n].centre - [along.middle for along in organs[n].place] for n in names])
     scatters = np.array(

@@ -1,8 +1,9 @@
 """Volumes whose voxels are flipped or swapped against their header, and arrays that have no header at all."""
 
 import itertools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from graftseg.store.records import Expert, organ_priors
 _FIRST_SLICES, _MORE_SLICES, _FINALISTS = 4, 10, 3
 _CLOSE_FIT, _GOOD_FIT, _POOR_FIT = 0.9, 0.7, 0.35
 _CLEARLY_BETTER, _LEAST_GAIN = 1.2, 0.1
+_CONFIDENCE_SLACK = 0.01
+_MIRRORINGS = [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)]
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Turn:
     def _steps(self) -> tuple[slice, ...]:
         return tuple(slice(None, None, -1 if flip else 1) for flip in self.flips)
 
-    def mirrored(self, axis: int) -> "Turn":
-        return replace(self, flips=tuple(flip != (index == axis) for index, flip in enumerate(self.flips)))
+    def mirrored(self, *axes: int) -> Turn:
+        return replace(self, flips=tuple(flip != (index in axes) for index, flip in enumerate(self.flips)))
 
 
 AS_STORED = Turn()
@@ -71,30 +74,55 @@ def turned_samples(
 def best_oriented(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> tuple[Turn, Drawing]:
     """The expert's segmentation under `turn` or, if its organs come out clearly better so, under another.
 
-    Others are tried if the organs fit their priors poorly or, in a scan with no orientation of its own, not closely. One
-    structure that keeps to no side says nothing of the orientation.
+    Others are tried if the organs fit their priors poorly or, in a scan with no orientation of its own, not closely.
+    One structure that keeps to no side says nothing of the orientation.
     """
     organs, drawing = organ_priors(expert.heads, expert.parents), segment(turn.apply(scan), False)
     if scan.is_picture or not organs or (len(organs) == 1 and expert.plan.augmentation.mirror):
         return turn, drawing
 
-    def fit(each: Drawing, mirrored: int | None = None) -> float:
-        return anatomical_fit(each.findings, organs, mirrored)
+    tried = {turn: drawing}
 
-    def is_better(new: float, old: float) -> bool:
-        return new > max(_CLEARLY_BETTER * old, old + _LEAST_GAIN)
+    def attempt(way: Turn) -> None:
+        if way in tried:
+            return
+        other = segment(way.apply(scan), False)
+        # An unusually small organ fits its prior better with a false positive. That must not overrule a likely header.
+        overrules = scan.native.is_placed and turn == AS_STORED and way != turn.mirrored(_slice_axis(scan, expert))
+        if not overrules or _confidence(other, organs) > _confidence(drawing, organs) - _CONFIDENCE_SLACK:
+            tried[way] = other
 
-    is_doubtful = fit(drawing) < (_GOOD_FIT if scan.native.is_placed else _CLOSE_FIT)
-    other = _likeliest(scan, turn, expert, segment) if is_doubtful else turn
-    again = drawing if other == turn else segment(other.apply(scan), False)
-    axis = _slice_axis(other.apply(scan), expert)
-    if scan.geometry.shape[other.axes[axis]] > 1 and (
-        fit(again) < _POOR_FIT or is_better(fit(again, axis), fit(again))
-    ):
-        mirrored = segment(other.mirrored(axis).apply(scan), False)
-        if is_better(fit(mirrored), fit(again)):
-            other, again = other.mirrored(axis), mirrored
-    return (other, again) if is_better(fit(again), fit(drawing)) else (turn, drawing)
+    def fit(way: Turn, mirrored: Collection[int] = ()) -> float:
+        return anatomical_fit(tried[way].findings, organs, mirrored)
+
+    is_doubtful = fit(turn) < (_GOOD_FIT if scan.native.is_placed else _CLOSE_FIT)
+    if is_doubtful:
+        attempt(_likeliest(scan, turn, expert, segment))
+    best = max(tried, key=fit)
+    across = _slice_axis(best.apply(scan), expert)
+    # The organs' arrangement shows the order of the slices, and any mirroring that a few slices did not.
+    guesses = [
+        (fit(way, axes), way.mirrored(*axes))
+        for way in tried
+        for axes in (_MIRRORINGS if is_doubtful else [(across,)])
+        if all(scan.geometry.shape[way.axes[axis]] > 1 for axis in axes)
+    ]
+    expected, guess = max(guesses, key=lambda each: each[0], default=(0, best))
+    if _is_better(expected, fit(best)):
+        attempt(guess)
+    if fit(best := max(tried, key=fit)) < _POOR_FIT and scan.geometry.shape[best.axes[across]] > 1:
+        attempt(best.mirrored(across))
+    for way in tried:
+        turn = way if _is_better(fit(way), fit(turn)) else turn
+    return turn, tried[turn]
+
+
+def _is_better(new: float, old: float) -> bool:
+    return new > max(_CLEARLY_BETTER * old, old + _LEAST_GAIN)
+
+
+def _confidence(drawing: Drawing, organs: Iterable[str]) -> float:
+    return fmean(drawing.findings[name].confidence if name in drawing.findings else 0.5 for name in organs)
 
 
 def _likeliest(scan: Scan, turn: Turn, expert: Expert, segment: Segment) -> Turn:
