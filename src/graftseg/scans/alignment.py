@@ -167,6 +167,6 @@ def _pasted(values: NDArray[Any], corner: NDArray[np.int_], shape: tuple[int, ..
     low, high = corner.clip(0, shape), (corner + values.shape).clip(0, shape)
     if (low < high).all():
         pasted[tuple(map(slice, low, high, strict=True))] = values[
-            tuple(map(slice, low - corner, high - corner, strict=False))
+            tuple(map(slice, low - corner, high - corner, strict=True))
         ]
     return pasted
