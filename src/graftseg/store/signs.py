@@ -5,7 +5,7 @@ from typing import Literal
 
 from graftseg.recipes import Frozen
 
-_AGREES, _PLAUSIBLE = 0.91, 0.6
+_AGREES, _PLAUSIBLE = 0.89, 0.6
 
 
 class Signs(Frozen):

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftseg.store.priors import Prior
+from graftseg.store.priors import Prior, Spread
 from graftseg.training.adaptation.proposals import Mask
 from graftseg.training.crops.coding import Coded
 from graftseg.training.edges import edge_alignment
@@ -33,7 +33,19 @@ def shape_fits(
     for index, mask in masks.items():
         codes[mask] = index + 1
     shapes = measure(Coded.plain(codes, [True] * len(priors)), spacing.tolist())
-    return {i: _edge_fit(mask, slices) * _prior_fit(shapes[i], spacing, priors[i]) for i, mask in masks.items()}
+    fits = {index: _edge_fit(mask, slices) for index, mask in masks.items()}
+    gains = np.zeros((len(priors), len(priors)))  # in the share of each one's surface that lies against each other
+    for index in masks:
+        # Lesions vary too much for this, and the priors of earlier releases have no shapes.
+        if (shape := shapes[index]) and (prior := priors[index]) and prior.is_organ and prior.log_thickness:
+            fits[index] *= _thickness_fit(shape, spacing, prior.log_thickness)
+            for other, (own, usual) in enumerate(zip(shape.enclosure, prior.contacts, strict=False)):
+                gains[index, other] = own - usual
+    losses = np.maximum(-gains, -gains.T)  # a gap in a wall shows only in the contacts of its cavity
+    return {
+        index: fit * _contact_fit(gains[index].max()) * max(_contact_fit(losses[index].max()), _NEIGHBOURS_FAULT)
+        for index, fit in fits.items()
+    }
 
 
 def _edge_fit(mask: Mask, slices: Tensor) -> float:
@@ -43,12 +55,10 @@ def _edge_fit(mask: Mask, slices: Tensor) -> float:
     return float(np.interp(alignment, (_BY_CHANCE, _ALIGNED), (0, 1)))
 
 
-def _prior_fit(shape: Shape | None, spacing: NDArray[np.float64], prior: Prior | None) -> float:
-    """Lesions vary too much for this, and the priors of earlier releases have no shapes."""
-    if not (shape and prior and prior.is_organ and (usual := prior.log_thickness)):
-        return 1.0
+def _thickness_fit(shape: Shape, spacing: NDArray[np.float64], usual: Spread) -> float:
     leeway = max(_USUAL_SCATTERS * usual.scatter, _LEAST_LEEWAY)
-    too_thick = max(abs(math.log(shape.thickness(spacing, 0)) - usual.middle) - leeway, 0)
-    gains = [(own - known) / _CONTACT_LEEWAY for own, known in zip(shape.enclosure, prior.contacts, strict=False)]
-    new, lost = (math.exp(-(max(each - 1, 0) ** 2)) for each in (max(gains, default=0), -min(gains, default=0)))
-    return math.exp(-3 * too_thick) * new * max(lost, _NEIGHBOURS_FAULT)
+    return math.exp(-3 * max(abs(math.log(shape.thickness(spacing, 0)) - usual.middle) - leeway, 0))
+
+
+def _contact_fit(change: float) -> float:
+    return math.exp(-(max(change / _CONTACT_LEEWAY - 1, 0) ** 2))
