@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from graftseg.training.budget import Budget
 from graftseg.training.crops.sampling import Batch
 from graftseg.training.learning import Lesson, learn
 from graftseg.training.objectives.supervised import Supervised, segmentation_loss
+from graftseg.training.reading import Reader
 
 _DISTILLATION = 10.0
 _SOFT = Objective(dice=0, cross_entropy=1)
@@ -138,7 +140,9 @@ def learn_baseline(
     heads = [structure.name in old for structure in graftseg.check(data).dataset.structures]
     objective = partial(BASELINES[baseline], old=torch.tensor(heads, device=compute.device))
     lesson = Lesson(data, name, Budget(minutes, steps, time.monotonic()), None, None, first.name, {}, 0, objective)
-    with writing(model.folder) as writer, compute.in_use():
+    # `learn` would leave out the old structures, which no case labels. A baseline needs their heads.
+    keeping_all = patch.object(Reader, "with_labelled_structures", lambda reader, *_: reader)
+    with writing(model.folder) as writer, compute.in_use(), keeping_all:
         expert = learn(lesson, Library(writer.model, compute), writer, Progress(quiet=False))
 
     # The new labels cannot show how the old structures are cleaned up, or where they lie.

@@ -118,16 +118,20 @@ def cine() -> None:
 
 
 def with_strangers(folder: Path) -> None:
-    """Nineteen older families for volumes, with as many supports as any has. They are compared with, and refuse."""
+    """Nineteen older families for volumes, with as many supports as the hearts. They are compared with, and refuse."""
     home = Snapshot.open(given.hearts)
     (expert,) = home.experts
-    width = load(home.read(expert.acceptance.supports))["supports"].shape[1]
+    own = load(home.read(expert.acceptance.supports))
+
+    def unrelated(features: torch.Tensor) -> torch.Tensor:
+        return F.normalize(torch.randn(features.shape[1]) + 0.1 * torch.randn(features.shape)).to(features)
+
     with writing(folder) as writer:
         for file in expert.files:
             writer.stage(Path(file.path).parent.name, Path(file.path).stem[:-13], ".safetensors", home.read(file))
         strangers = []
         for name in (f"other{number}" for number in range(19)):
-            supports = save({"supports": F.normalize(torch.randn(width) + 0.1 * torch.randn(256, width))})
+            supports = save(own | {key: unrelated(own[key]) for key in ("supports", "slices")})
             changes = {"supports": writer.stage("experts", name, ".safetensors", supports)}
             strangers.append(
                 expert.revised(name=name, family=name, acceptance=expert.acceptance.model_copy(update=changes))
