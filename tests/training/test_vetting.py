@@ -23,7 +23,7 @@ def prior(voxels, place=(0, 0, 0), presence=1.0, pieces=1, is_dark=False):
 ORGANS = [prior(4800, (3, -12, -12)), prior(800, (-3, 12, 12))]
 
 
-def vetted(drawn, tissues=((LARGE, 1), (SMALL, 2)), priors=ORGANS):
+def vetted(drawn, tissues=((LARGE, 1), (SMALL, 2)), priors=ORGANS, is_ct=False):
     """`drawn` has the place, structure and chance of each piece, and `tissues` the place and brightness of each."""
     values, outer, chance = np.zeros(SHAPE, np.float32), np.ones(SHAPE, np.uint8), np.zeros(SHAPE, np.float32)
     for place, value in tissues:
@@ -32,9 +32,8 @@ def vetted(drawn, tissues=((LARGE, 1), (SMALL, 2)), priors=ORGANS):
         outer[place], chance[place] = structure, own
     proposal = Proposal(outer, chance, np.zeros_like(outer), np.zeros(SHAPE, bool), np.ones(3), (0, 1, 2))
     entry = SimpleNamespace(darkest=torch.tensor([-2.0]))
-    return vet(
-        proposal, entry, torch.from_numpy(values)[:, None], {index: [index] for index in range(len(priors))}, priors
-    )
+    outermost = {index: [index] for index in range(len(priors))}
+    return vet(proposal, entry, torch.from_numpy(values)[:, None], outermost, priors, is_ct)
 
 
 def test_a_false_organ_far_from_the_others_is_background_though_it_is_larger_and_surer():
@@ -50,6 +49,13 @@ def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is
     codes = vetted([(LARGE, 1, 0.95), (leak, 1, 0.95)], ((LARGE, 1), (missed, 1))).coded.codes
     assert (codes[LARGE] == 1).all() and not codes[24:36, 32:36, 10:30].any()
     assert (codes[24:36, 6:9, 10:30] == UNKNOWN).all()
+
+
+def test_a_dimmer_end_of_which_the_teacher_is_sure_stays_except_in_ct():
+    end = np.s_[36:38, 10:30, 10:30]
+    drawn, tissues = [(LARGE, 1, 0.95), (end, 1, 0.95)], ((LARGE, 1), (end, 0.4))
+    assert (vetted(drawn, tissues).coded.codes[end] == 1).all()
+    assert not (vetted(drawn, tissues, is_ct=True).coded.codes[end] == 1).any()
 
 
 def test_an_organ_of_two_tones_is_left_whole():

@@ -30,7 +30,7 @@ class Teacher:
         self, target: Domain, proposer: Proposer, priors: Sequence[Prior | None], blueprint: Blueprint, budget: Budget
     ) -> None:
         self._target, self._proposer, self._priors = target, proposer, priors
-        self._blueprint, self._budget, self.view = blueprint, budget, proposer.view
+        self._blueprint, self._budget, self.is_ct = blueprint, budget, any(proposer.view.windows)
         self._average = WeightAverage(_FOLLOWING)
         self._waiting = deque(range(len(target.entries)))
         self._labelled: dict[int, tuple[Entry, dict[int, float]]] = {}
@@ -69,7 +69,8 @@ class Teacher:
         self._looks += 1
         entry, cache = self._target.entries[number], self._target.cache
         slices, run = cache.slices(entry), self._runs.pop(number, range(entry.slicing.count))
-        vetted = vet(proposer.propose(network, entry, slices, run), entry, slices, proposer.outermost, self._priors)
+        proposal = proposer.propose(network, entry, slices, run)
+        vetted = vet(proposal, entry, slices, proposer.outermost, self._priors, self.is_ct)
         labelled = cache.relabel(entry, vetted.coded, vetted.strays)
         self._labelled[number] = labelled, vetted.merit
         self._owed_px -= proposer.pixels(entry, run)

@@ -51,6 +51,7 @@ def vet(
     slices: Tensor,
     outermost: Mapping[int, Sequence[int]],
     priors: Sequence[Prior | None],
+    is_ct: bool,
 ) -> Vetted:
     chance, unknown_code = proposal.chance, len(priors) + 1
     values = F.avg_pool2d(slices.float(), 3, 1, 1, count_include_pad=False).movedim(1, 0).numpy()
@@ -79,10 +80,11 @@ def vet(
         mask, claimed = mask[box], claims[index].above(box=box)
         if index in looks:
             mask, doubt = _outline(mask, claimed, looks[index].matches(values[:, *box]), reach, may_grow)
-            # An organ's rim and ends are dimmer than its middle. Cut off at each round, they would wear it away.
-            beside = ndimage.maximum_filter(mask, tuple(2 * np.maximum(reach // 2, 1) + 1))
-            mask |= claimed & beside & (chance[box] > _SURE)
-            doubt &= ~mask
+            # An organ's rim and ends may be dimmer than its middle. Cut off at each round, they would wear it away.
+            if not is_ct:  # there an organ is even, and what differs is a neighbour
+                beside = ndimage.maximum_filter(mask, tuple(2 * np.maximum(reach // 2, 1) + 1))
+                mask |= claimed & beside & (chance[box] > _SURE)
+                doubt &= ~mask
             doubt |= mask & claimed & (chance[box] < _SURE * 2 * claims[index].threshold)
         else:
             hinted = (proposal.outer[box] == index + 1) & (chance[box] > _UNSURE)

@@ -38,7 +38,7 @@ class SelfTraining(Objective):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._begins = 1 - self.settings.teaching if self.source else 0.0
-        self._fading = _FADING_IN_CT if any(self.teacher.view.windows) else _FADING
+        self._fading = _FADING_IN_CT if self.teacher.is_ct else _FADING
         self._steps = 0
         self._target: Sampler | None = None
         self._prototyping: PrototypeLoss | None = None
