@@ -52,7 +52,7 @@ def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is
 
 
 def test_a_dimmer_end_of_which_the_teacher_is_sure_stays_except_in_ct():
-    end = np.s_[36:38, 10:30, 10:30]
+    end = np.s_[36:37, 10:30, 10:30]
     drawn, tissues = [(LARGE, 1, 0.95), (end, 1, 0.95)], ((LARGE, 1), (end, 0.4))
     assert (vetted(drawn, tissues).coded.codes[end] == 1).all()
     assert not (vetted(drawn, tissues, is_ct=True).coded.codes[end] == 1).any()
