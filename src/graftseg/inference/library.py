@@ -11,6 +11,7 @@ from graftseg.inference.supports import Supports
 from graftseg.inference.sweep.drawing import Drawing
 from graftseg.inference.sweep.segmenting import USUAL, Care, segment
 from graftseg.networks.cycle import Cycle
+from graftseg.networks.seeding import Seeded
 from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.networks.vit import Pretrained, VisionTransformer
 from graftseg.recipes import Recipe
@@ -74,7 +75,8 @@ class Library:
             pretrained, weights = self.pretrained(expert.backbone), self.tensors(expert.weights)
             text = weights.get("gate.text")
             design = self.design(pretrained, expert.stacks_on, expert.recipe, expert.plan, len(expert.heads), text)
-            network = build(expert.recipe, design).frozen(weights, self.compute)
+            with Seeded(0):
+                network = build(expert.recipe, design).frozen(weights, self.compute)
         self._networks[expert.weights] = network
         if len(self._networks) > _NETWORKS_KEPT:
             del self._networks[next(iter(self._networks))]

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graftseg.devices import Compute
 from graftseg.errors import TrainingError
 from graftseg.inference.library import build
 from graftseg.networks import lowrank
+from graftseg.networks.seeding import Seeded
 from graftseg.networks.segmenter import Design, Segmenter
 from graftseg.progress import Update
 from graftseg.recipes import Recipe
@@ -38,19 +38,17 @@ class Blueprint:
 
     def trainable(self, start: Expert | None = None, weights: Mapping[str, Tensor] | None = None) -> Segmenter:
         """The network before training: fresh, or with the `weights` that it takes from the expert `start`."""
-        torch.default_generator.manual_seed(self.seed)
-        if self.compute.device.type == "cuda":
-            with torch.cuda.device(self.compute.device):
-                torch.cuda.manual_seed(self.seed)
-        network = build(self.recipe, self.design)
-        lowrank.attach(network, self.recipe.updates.rank)
+        with Seeded(self.seed):
+            network = build(self.recipe, self.design)
+            lowrank.attach(network, self.recipe.updates.rank)
         if start and weights:
             network.continue_from(weights, [head.name for head in start.heads], self.names)
         network.place(self.compute)
         return network
 
     def frozen(self, weights: Mapping[str, Tensor]) -> Segmenter:
-        return build(self.recipe, self.design).frozen(weights, self.compute)
+        with Seeded(0):
+            return build(self.recipe, self.design).frozen(weights, self.compute)
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,6 @@ def fit(
         objective.carried.load_state_dict(saved["carried"])
         optimizer.restore(saved["optimizer"])
         rng.bit_generator.state = saved["rng"]
-        torch.set_rng_state(saved["torch_rng"])
         course = Course(
             saved["step"],
             saved["done"],
@@ -128,7 +125,6 @@ def fit(
                     "carried": objective.carried.state_dict(),
                     "optimizer": optimizer.state(),
                     "rng": rng.bit_generator.state,
-                    "torch_rng": torch.get_rng_state(),
                 }
             )
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graftseg.datasets import Case, Dataset
@@ -55,8 +54,7 @@ class Validation:
         dataset, names, parents = self.dataset, self.blueprint.names, self.blueprint.parents
         # The costs are generous, so even a case that is dearer than the share gets its turn while there is time.
         until_s = self.budget.elapsed_s + min(self.budget.share_s(2 * _BUDGET_SHARE), self.budget.left_s)
-        with torch.random.fork_rng(devices=[]):  # building a network draws random numbers
-            network = self.blueprint.frozen(weights)
+        network = self.blueprint.frozen(weights)
         scores: dict[str, list[float]] = defaultdict(list)
         done = 0
         for case, entry in self._entries.items():

@@ -47,9 +47,9 @@ class Style:
         if rng.random() < 0.3:  # blurred, or sharpened
             styled = styled.lerp(_blurred(styled), rng.uniform(-1, 1))
         if rng.random() < 0.3:
-            styled = styled + 0.3 * _field(3, styled)
+            styled = styled + 0.3 * _field(3, styled, rng)
         if rng.random() < 0.3:
-            styled = styled + torch.randn_like(styled) * rng.uniform(0, 0.25)
+            styled = styled + _normal(rng, *styled.shape) * rng.uniform(0, 0.25)
         return styled.clamp(-_LIMIT, _LIMIT)
 
 
@@ -78,7 +78,7 @@ def _convolved(values: Tensor, may_invert: bool, rng: np.random.Generator) -> Te
     for inputs, outputs in pairwise(_CONVOLUTION_WIDTHS):
         side = int(rng.choice([1, 3]))
         padded = F.pad(out, [side // 2] * 4, mode="replicate")
-        out = F.conv2d(padded, torch.randn(outputs, inputs, side, side), torch.randn(outputs))
+        out = F.conv2d(padded, _normal(rng, outputs, inputs, side, side), _normal(rng, outputs))
         out = F.leaky_relu(out) if outputs > 1 else _standard(out[:, 0])
     return plain.lerp(out if may_invert or (out * plain).sum() >= 0 else -out, rng.random())
 
@@ -87,7 +87,7 @@ def _with_blobs(values: Tensor, background: Tensor, darkest: float, rng: np.rand
     """Even patches in the background stand in for what only the target shows, such as lung, bone and filled bowel."""
     for _ in range(rng.integers(1, 4)):
         knots = int(rng.choice([4, 6, 10, 18]))
-        blobs = ((_field(knots, values) - rng.uniform(0.7, 1.6)) * 200 / knots).sigmoid() * background
+        blobs = ((_field(knots, values, rng) - rng.uniform(0.7, 1.6)) * 200 / knots).sigmoid() * background
         filling = (values - values.mean()) * rng.uniform(0, 0.7) + rng.uniform(-1, 2.6)
         values = values.lerp(torch.full_like(values, darkest) if rng.random() < 0.4 else filling, blobs)
     return values
@@ -104,5 +104,9 @@ def _blurred(planes: Tensor) -> Tensor:
     return F.avg_pool2d(planes, 3, 1, 1, count_include_pad=False)
 
 
-def _field(knots: int, like: Tensor) -> Tensor:
-    return F.interpolate(torch.randn(1, 1, knots, knots), like.shape[1:], mode="bicubic")[0]
+def _field(knots: int, like: Tensor, rng: np.random.Generator) -> Tensor:
+    return F.interpolate(_normal(rng, 1, 1, knots, knots), like.shape[1:], mode="bicubic")[0]
+
+
+def _normal(rng: np.random.Generator, *shape: int) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(shape, np.float32))

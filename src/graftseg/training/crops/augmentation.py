@@ -51,13 +51,14 @@ class Tone:
     contrast: float
     shifts: NDArray[np.float64]
     noise: float
+    noise_seed: int
 
     @classmethod
     def draw(cls, strength: Augmentation, channels: int, rng: np.random.Generator) -> Tone:
         gamma, contrast, shift = rng.uniform(-1, 1, 3) * strength.tone * (0.35, 0.25, 0.25)
         tints = rng.normal(0, 0.1 * strength.tone * (channels > 1), channels)
         noise = rng.uniform(0, 0.12) * strength.tone if rng.random() < 0.15 else 0
-        return cls(math.exp(gamma), math.exp(contrast), shift + tints, noise)
+        return cls(math.exp(gamma), math.exp(contrast), shift + tints, noise, int(rng.integers(2**63)))
 
 
 def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
@@ -80,5 +81,6 @@ def toned(planes: Tensor, tones: Sequence[Tone]) -> Tensor:
     curved = ((channels - low) / span).clamp_(min=1e-12).log_().mul_(gamma).exp_().mul_(span).add_(low)
     curved.mul_(contrast).add_(shifts)
     if any(tone.noise for tone in tones):
-        curved.addcmul_(torch.randn_like(curved), noise)
+        generator = torch.Generator(curved.device).manual_seed(tones[0].noise_seed)
+        curved.addcmul_(torch.empty_like(curved).normal_(generator=generator), noise)
     return curved.view_as(planes)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from graftseg.networks.cycle import Cycle, patch_discriminator
+from graftseg.networks.seeding import Seeded
 from graftseg.recipes import Cycling, Prototyping, Schedule
 from graftseg.training.crops.sampling import Batch
 from graftseg.training.objectives import Objective
@@ -32,7 +33,8 @@ class CyclePrototypes(Objective):
         super().__post_init__()
         design = self.network.design
         widths = (design.channels * design.slices,) * 2 + (design.heads,) * 2
-        self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
+        with Seeded(0):
+            self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
         self.b_s, self.b_t = (PrototypeLoss(self.prototyping, design.heads, design.decoder.widths[0]) for _ in range(2))
         self.carried.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
         self.carried.to(self.compute.device)
