@@ -17,21 +17,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import graftseg
-from graftseg.devices import Compute
-from graftseg.inference.library import Library
+from graftseg.config.budget import Budget
+from graftseg.config.recipe import LossWeights
+from graftseg.networks.cache import Library
 from graftseg.networks.segmenter import Segmenter
-from graftseg.progress import Progress
-from graftseg.recipes import Objective
+from graftseg.runtime.devices import Compute
+from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
-from graftseg.training.budget import Budget
-from graftseg.training.crops.sampling import Batch
 from graftseg.training.learning import Lesson, learn
-from graftseg.training.objectives.supervised import Supervised, segmentation_loss
+from graftseg.training.losses.segmentation import segmentation_loss
+from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.reading import Reader
+from graftseg.transforms.sampling import Batch
 
 _DISTILLATION = 10.0
-_SOFT = Objective(dice=0, cross_entropy=1)
+_SOFT = LossWeights(dice=0, cross_entropy=1)
 _POD = 1.0
 _SURE = 1e-3  # an entropy below this always counts as confident
 

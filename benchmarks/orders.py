@@ -14,12 +14,12 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from graftseg import Model
-from graftseg.devices import Compute
-from graftseg.inference.library import Library
-from graftseg.progress import Progress
+from graftseg.config.budget import Budget
+from graftseg.networks.cache import Library
+from graftseg.runtime.devices import Compute
+from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
-from graftseg.training.budget import Budget
 from graftseg.training.learning import Lesson, learn
 from graftseg.training.objectives.supervised import Supervised
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 import graftseg
 from graftseg.demo import run_demo
-from graftseg.inference.pictures.colours import legend_colour
-from graftseg.inference.pictures.preview import annotate, outline, sheet
-from graftseg.inference.pictures.sections import Sections
+from graftseg.rendering.colours import legend_colour
+from graftseg.rendering.preview import annotate, outline, sheet
+from graftseg.rendering.slices import Sections
 
 SCANS = {
     "heart_200_0000.nii.gz": "1. learned: hearts by MRI",

@@ -21,7 +21,7 @@ import numpy as np
 
 from graftseg import Model
 from graftseg.datasets import open_dataset
-from graftseg.inference.predicting import Predictor
+from graftseg.inference.predictor import Predictor
 from graftseg.scans import read_scan
 
 SETS = ("isic", "polyps", "covid", "drive", "acdc", "chaos", "hippocampus", "glioma", "btcv", "lits")

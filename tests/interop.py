@@ -16,8 +16,8 @@ from scans.builders import is_in_place, ramp, random_affine, save_itk
 from scans.dicom_builders import AXIAL, LPS, POSES, enhanced, save_all, slices
 from scipy import ndimage
 
-from graftseg.inference.pictures.colours import colour_of
 from graftseg.metrics import dice
+from graftseg.rendering.colours import colour_of
 from graftseg.scans import Segment, find_segments, read_scan, write_labels, write_segments
 
 VALUES = ramp(37, 29, 9)

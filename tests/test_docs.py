@@ -11,7 +11,7 @@ from variants import derive
 
 from graftseg import Model
 from graftseg.cli import main
-from graftseg.recipes import load_recipe
+from graftseg.config.recipe_files import load_recipe
 from graftseg.store.folder import Snapshot
 
 ROOT = Path(__file__).parents[1]

@@ -5,11 +5,11 @@ import torch
 from variants import needs_gpu
 
 from graftseg import Model
-from graftseg.devices import Compute
+from graftseg.config.budget import Budget
+from graftseg.config.recipe_files import load_recipe
 from graftseg.metrics import dice
-from graftseg.recipes import load_recipe
-from graftseg.training.budget import Budget
-from graftseg.training.plan.planning import make_plan
+from graftseg.planning.rules import make_plan
+from graftseg.runtime.devices import Compute
 from graftseg.training.preparation import first_look
 from graftseg.training.reading import Reader
 

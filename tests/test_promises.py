@@ -18,8 +18,8 @@ from variants import derive
 
 from graftseg import Model, ModelError
 from graftseg.demo.phantoms import heart
-from graftseg.devices import Compute
 from graftseg.metrics import dice
+from graftseg.runtime.devices import Compute
 
 
 def test_learning_leaves_earlier_masks_identical(heart_model, clinic, new_hearts):

@@ -10,12 +10,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graftseg.errors import DataError, GraftsegError
-from graftseg.progress import Progress
+from graftseg.config.budget import Budget
+from graftseg.runtime.errors import DataError, GraftsegError
+from graftseg.runtime.processes import ALONE, Team
+from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot, is_model
 from graftseg.store.summary import summarise
-from graftseg.team import ALONE, Team
-from graftseg.training.budget import Budget
 
 if TYPE_CHECKING:
     from nibabel.spatialimages import SpatialImage
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from SimpleITK import Image
 
     from graftseg.datasets import Survey
-    from graftseg.devices import Compute
-    from graftseg.inference.files.manifest import Outcome
-    from graftseg.inference.library import Library
     from graftseg.inference.result import Result
     from graftseg.metrics import Evaluation
+    from graftseg.networks.cache import Library
+    from graftseg.outputs.manifest import Outcome
+    from graftseg.runtime.devices import Compute
     from graftseg.sharing import Forgotten, Imported
     from graftseg.store.records import Expert
 
@@ -191,7 +191,7 @@ class Model:
         (X, Y, Z, C) in nibabel's order. `expert` bypasses the router, and `structures` limits the map. The `quality`
         "best" averages several looks at the scan. With `probabilities`, the result has `probability(name)`.
         """
-        from graftseg.inference.predicting import Predictor
+        from graftseg.inference.predictor import Predictor
         from graftseg.scans import Scan, read_scan, scan_of_image
 
         files = _paths(scan)
@@ -222,9 +222,9 @@ class Model:
         structure. Scans that an earlier call has done, with the same model and options, are not done again.
         `probabilities` and `preview` add a folder of each.
         """
-        from graftseg.inference.files.batch import predict_files
-        from graftseg.inference.files.outputs import Outputs
-        from graftseg.inference.predicting import Predictor
+        from graftseg.inference.predictor import Predictor
+        from graftseg.outputs.batch import predict_files
+        from graftseg.outputs.files import Outputs
 
         outputs = Outputs(Path(out), format, preview, probabilities)
         with self._computing() as library:
@@ -241,8 +241,8 @@ class Model:
     ) -> Evaluation:
         """Score the model's masks against the labels in `data`. `tolerance_mm` is surface Dice's."""
         from graftseg.datasets import open_dataset
-        from graftseg.inference.evaluating import evaluate_model
-        from graftseg.inference.predicting import Predictor
+        from graftseg.evaluation.scoring import evaluate_model
+        from graftseg.inference.predictor import Predictor
 
         with self._computing() as library:
             dataset = open_dataset(Path(data), labels, library.compute.threads)
@@ -263,14 +263,14 @@ class Model:
 
     @cached_property
     def _compute(self) -> Compute:
-        from graftseg.devices import Compute
+        from graftseg.runtime.devices import Compute
 
         return Compute.choose(self._device, self._threads, self._team)
 
     @contextmanager
     def _computing(self, model: Snapshot | None = None) -> Iterator[Library]:
         """The model as it stands now, with whatever networks earlier calls have loaded."""
-        from graftseg.inference.library import Library
+        from graftseg.networks.cache import Library
 
         model = model or Snapshot.open(self.folder, self._library.model if self._library else None)
         self._library = self._library or Library(model, self._compute)
@@ -296,11 +296,14 @@ def evaluate_masks(
 ) -> Evaluation:
     """Score a folder of masks, which any tool may have made, against the labels in `data`."""
     from graftseg.datasets import open_dataset
-    from graftseg.inference import evaluating
+
+    pass
+
+    from graftseg.evaluation import scoring
 
     if not Path(masks).is_dir():
         raise GraftsegError(f"{masks}: no such folder. Give a model, or a folder of masks.")
-    return evaluating.evaluate_masks(Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet))
+    return scoring.evaluate_masks(Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet))
 
 
 def _check_seed(seed: int) -> None:

@@ -6,7 +6,7 @@ import pytest
 from scans.builders import AFFINE, SHAPE, blocks, disc, noise, ramp, save_nifti, save_picture
 
 from graftseg.datasets import check, open_dataset, survey
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 
 def add(root, name, image=None, mask=None, affine=AFFINE):

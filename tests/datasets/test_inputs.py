@@ -1,7 +1,7 @@
 import pytest
 
 from graftseg.datasets import find_inputs
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 
 def inputs_of(root, *names):

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from scans.builders import SHAPE, blocks, inside, ramp, save_nifti
 
-from graftseg.datasets import check, name_key, open_dataset
-from graftseg.errors import DataError
+from graftseg.datasets import check, open_dataset
+from graftseg.labels.names import name_key
+from graftseg.runtime.errors import DataError
 
 
 def build(root, images, masks):

@@ -5,7 +5,7 @@ import pytest
 from scans.builders import ORIENTATIONS, blocks, disc, inside, noise, ramp, save_nifti, save_picture
 
 from graftseg.datasets import open_dataset, read_prediction
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 
 def prediction(root):

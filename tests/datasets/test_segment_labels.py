@@ -9,7 +9,7 @@ from scans.builders import ramp, save_itk, save_nifti, save_picture, save_slicer
 from scans.dicom_builders import AXIAL, box, image, new_uid, save, save_all, segmentation, slices, structure_set
 
 from graftseg.datasets import check, open_dataset
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 VALUES = ramp(9, 7, 5)
 LIVER, TUMOUR = (np.zeros(VALUES.shape, np.bool_) for _ in range(2))

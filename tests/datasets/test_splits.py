@@ -3,9 +3,9 @@ import json
 import pytest
 
 from graftseg.datasets import Case, Dataset, split
-from graftseg.datasets.labels.legend import Legend
+from graftseg.datasets.masks.legend import Legend
 from graftseg.datasets.patients import infer_patients
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 
 def dataset_of(root, patients):

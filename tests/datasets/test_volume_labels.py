@@ -21,7 +21,7 @@ from scipy import ndimage
 
 from graftseg import Model, check, evaluate_masks
 from graftseg.datasets import open_dataset
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from graftseg.errors import DataError, GraftsegError
+from graftseg.labels.maps import Mask
 from graftseg.metrics import Score, score
-from graftseg.metrics.overlap import Mask
+from graftseg.runtime.errors import DataError, GraftsegError
 
 ISOTROPIC = (1.0, 1.0, 1.0)
 

@@ -6,8 +6,8 @@ import surface_distance
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
+from graftseg.labels.maps import Mask
 from graftseg.metrics import Score, score, surface
-from graftseg.metrics.overlap import Mask
 
 Spacing = tuple[float, float, float]
 

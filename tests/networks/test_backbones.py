@@ -3,9 +3,10 @@ import torch
 import transformers
 
 from graftseg import GraftsegError
-from graftseg.networks.checkpoints import fetch
-from graftseg.networks.vit import VisionTransformer, even_places
-from graftseg.recipes import Source, load_recipe
+from graftseg.config.recipe import Source
+from graftseg.config.recipe_files import load_recipe
+from graftseg.networks.backbones.checkpoints import fetch
+from graftseg.networks.backbones.vit import VisionTransformer, even_places
 
 
 def _ours(source, images):

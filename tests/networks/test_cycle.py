@@ -4,16 +4,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from graftseg.devices import Compute
-from graftseg.inference.library import Library
-from graftseg.networks import lowrank
+from graftseg.config.recipe_files import load_recipe
+from graftseg.networks import lora
+from graftseg.networks.backbones.vit import even_places
+from graftseg.networks.cache import Library
 from graftseg.networks.cycle import Cycle
 from graftseg.networks.segmenter import Design, Segmenter, rewired
-from graftseg.networks.vit import even_places
-from graftseg.recipes import load_recipe
+from graftseg.runtime.devices import Compute
 from graftseg.store.folder import Snapshot
-from graftseg.training.crops.sampling import Batch
-from graftseg.training.objectives.cycle import CyclePrototypes, discriminator_loss
+from graftseg.training.losses.adversarial import discriminator_loss
+from graftseg.training.objectives.cycle import CyclePrototypes
+from graftseg.transforms.sampling import Batch
 
 CPU = Compute(torch.device("cpu"), torch.float32, 1)
 PLACES = even_places(2, 2).expand(2, -1, -1, -1)
@@ -29,7 +30,7 @@ def design():
 
 def trained(kind, design):
     network = kind(design)
-    lowrank.attach(network, 2)
+    lora.attach(network, 2)
     with torch.no_grad():
         for weight in (weight for weight in network.parameters() if weight.requires_grad):
             weight += 0.1 * torch.randn_like(weight)

@@ -9,11 +9,12 @@ import transformers
 from torch.nn import functional as F
 
 from graftseg import GraftsegError
-from graftseg.networks import lowrank, text
-from graftseg.networks.checkpoints import fetch
+from graftseg.config.recipe import Source
+from graftseg.config.recipe_files import load_recipe
+from graftseg.networks import lora, text
+from graftseg.networks.backbones.checkpoints import fetch
+from graftseg.networks.backbones.vit import even_places
 from graftseg.networks.segmenter import Design, Segmenter
-from graftseg.networks.vit import even_places
-from graftseg.recipes import Source, load_recipe
 
 IMAGES = torch.randn(2, 1, 32, 48, generator=torch.Generator().manual_seed(0))
 PLACES = even_places(2, 3).expand(2, -1, -1, -1)
@@ -28,8 +29,8 @@ def experts():
     for _ in range(3):
         stack = [network.own_weights() for network in networks]
         networks.append(Segmenter(Design(pretrained, stack, recipe.decoder, 1, 1, 2, 1, torch.randn(5))).eval())
-        lowrank.attach(networks[-1], 8)
-        for _, layer in lowrank.layers(networks[-1]):
+        lora.attach(networks[-1], 8)
+        for _, layer in lora.layers(networks[-1]):
             torch.nn.init.normal_(layer.up, std=0.05)
     return networks
 

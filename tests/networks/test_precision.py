@@ -7,14 +7,15 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graftseg.devices import Compute
-from graftseg.inference.library import build
-from graftseg.networks import lowrank
-from graftseg.networks.checkpoints import fetch
+from graftseg.config.recipe import Source
+from graftseg.config.recipe_files import load_recipe
+from graftseg.networks import lora
+from graftseg.networks.backbones.checkpoints import fetch
+from graftseg.networks.backbones.vit import even_places
+from graftseg.networks.cache import build
 from graftseg.networks.segmenter import Design
-from graftseg.networks.vit import even_places
-from graftseg.recipes import Source, load_recipe
-from graftseg.training.objectives.supervised import segmentation_loss
+from graftseg.runtime.devices import Compute
+from graftseg.training.losses.segmentation import segmentation_loss
 
 RECIPES = sorted(file.stem for file in files("graftseg.recipes").iterdir() if file.name.endswith(".toml"))
 
@@ -37,8 +38,8 @@ def _gradients(recipe, backbones, dtype):
     compute, slices = Compute(torch.device("cpu"), dtype, 1), 4 if recipe.draws_slabs else 1
     backbone, text = backbones["swin" if recipe.draws_slabs else "vit"], torch.randn(5) if recipe.gate else None
     network = build(recipe, Design(backbone, [], recipe.decoder, 1, slices, 2, 1, text))
-    lowrank.attach(network, recipe.updates.rank)
-    for _, layer in lowrank.layers(network):
+    lora.attach(network, recipe.updates.rank)
+    for _, layer in lora.layers(network):
         torch.nn.init.normal_(layer.up, std=0.05)
     network.place(compute)
     images = torch.nn.functional.interpolate(torch.randn(3, slices, 8, 8), scale_factor=8, mode="bilinear")

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from graftseg.networks.checkpoints import fetch
+from graftseg.config.recipe_files import load_recipe
+from graftseg.networks.backbones.checkpoints import fetch
+from graftseg.networks.backbones.swin import SwinBlock, SwinTransformer
 from graftseg.networks.segmenter import Design, Segmenter
-from graftseg.networks.swin import SwinBlock, SwinTransformer
-from graftseg.recipes import load_recipe
 
 RECIPE = load_recipe("swin-moe")
 

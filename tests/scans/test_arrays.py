@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scans.builders import ORIENTATIONS, inside, noise, ramp, save_nifti
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Scan, read_scan, write_labels
 
 

@@ -10,7 +10,7 @@ from scans.builders import is_in_place, noise, ramp, random_affine
 from scans.dicom_builders import AXIAL, enhanced, image, instance, item, recoded, save, save_all, slices
 
 from graftseg.datasets import find_inputs
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import count_frames, read_scan, write_labels
 
 VALUES = ramp(6, 5, 7)

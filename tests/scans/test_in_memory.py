@@ -7,7 +7,7 @@ import pytest
 import SimpleITK
 from scans.builders import AFFINE, ORIENTATIONS, noise, patch_header, ramp, random_affine, save_itk, save_nifti
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import read_scan, scan_of_image, write_labels
 
 

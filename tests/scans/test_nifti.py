@@ -7,7 +7,7 @@ import pytest
 from scans.builders import AFFINE, ORIENTATIONS, SHAPE, blocks, inside, patch_header, ramp, save_nifti
 from scipy.spatial.transform import Rotation
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import label_suffix, read_scan, stem, write_labels
 
 

@@ -8,7 +8,7 @@ import SimpleITK
 from scans.builders import AFFINE, blocks, inside, is_in_place, noise, ramp, random_affine, save_itk, save_nifti
 
 from graftseg.datasets import open_dataset
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import count_frames, files_of, label_suffix, read_scan, write_labels
 
 VOXELS = ramp().tobytes(order="F")

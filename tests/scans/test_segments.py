@@ -13,7 +13,7 @@ from scans.builders import AFFINE, blocks, noise, ramp, random_affine, save_nift
 from scans.dicom_builders import AXIAL, LPS, box, enhanced, image, save, save_all, segmentation, slices, structure_set
 from scipy import ndimage
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Segment, find_segments, read_scan, write_segments
 from graftseg.scans.dicom.outlines import fill, trace
 

@@ -7,7 +7,7 @@ import SimpleITK
 from scans.builders import is_in_place, ramp, random_affine, save_nifti
 from scans.dicom_builders import AXIAL, save_all, slices
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import align, read_raster, read_scan, write_labels
 
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from graftseg.recipes import load_recipe
+from graftseg.config.recipe_files import load_recipe
 from graftseg.training.optimizers import Optimizer, orthogonal, rate_factor
 
 PAPER = load_recipe("setr-moe").schedule

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from graftseg.recipes import load_recipe
-from graftseg.training.objectives.prototypes import (
+from graftseg.config.recipe_files import load_recipe
+from graftseg.training.losses.prototypes import (
     Dictionary,
     PrototypeLoss,
     contrastive_loss,

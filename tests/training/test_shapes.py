@@ -1,10 +1,10 @@
 import numpy as np
 import torch
 
+from graftseg.planning.shapes import measure
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.adaptation.shapes import shape_fits
-from graftseg.training.crops.coding import Coded
-from graftseg.training.plan.anatomy import measure
+from graftseg.transforms.label_codes import Coded
 
 
 def test_a_gap_in_a_wall_counts_against_the_wall_and_its_cavity():

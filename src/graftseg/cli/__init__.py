@@ -5,8 +5,8 @@ import gc
 import sys
 
 from graftseg.cli.commands import app
-from graftseg.errors import GraftsegError, explain, print_traceback_if_asked
-from graftseg.terminal import escaping_output
+from graftseg.runtime.errors import GraftsegError, explain, print_traceback_if_asked
+from graftseg.runtime.terminal import escaping_output
 
 
 def _skip_last_collection() -> None:

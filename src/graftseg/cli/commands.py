@@ -13,8 +13,8 @@ from typer import Argument, Option
 import graftseg
 from graftseg import GraftsegError, Model
 from graftseg.cli import cards, printing
+from graftseg.runtime.processes import Team
 from graftseg.store.folder import is_model
-from graftseg.team import Team
 
 app = typer.Typer(
     help="One medical image segmentation model that keeps growing.",

@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from graftseg.store.plan import Plan
+from graftseg.config.plan import Plan
+from graftseg.runtime.terminal import printable
 from graftseg.store.signs import Adaptation
-from graftseg.terminal import printable
 
 if TYPE_CHECKING:
     from graftseg.datasets import Survey
-    from graftseg.inference.files.manifest import Outcome
     from graftseg.metrics import Evaluation
+    from graftseg.outputs.manifest import Outcome
     from graftseg.store.records import Expert
 
 

@@ -4,10 +4,9 @@ from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.checks import Survey, check, survey
 from graftseg.datasets.dataset import Dataset, open_dataset
 from graftseg.datasets.inputs import Input, find_inputs
-from graftseg.datasets.labels.runs import distinct
 from graftseg.datasets.predictions import read_prediction
 from graftseg.datasets.splits import Split, split
-from graftseg.datasets.structures import Structure, name_key
+from graftseg.datasets.structures import Structure
 from graftseg.datasets.threads import read_each
 from graftseg.datasets.unlabelled import find_unlabelled
 
@@ -20,10 +19,8 @@ __all__ = [
     "Structure",
     "Survey",
     "check",
-    "distinct",
     "find_inputs",
     "find_unlabelled",
-    "name_key",
     "open_dataset",
     "read_each",
     "read_prediction",

@@ -12,9 +12,9 @@ from pathlib import Path
 from graftseg.datasets.cases import Case
 from graftseg.datasets.filenames import IMAGE_WORDS, MASK_WORDS, channel_of, file_key, without_word
 from graftseg.datasets.references import match_references
-from graftseg.datasets.structures import name_key
-from graftseg.errors import DataError
-from graftseg.paths import regular
+from graftseg.labels.names import name_key
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.files import regular
 from graftseg.scans import Series, Source, stem
 from graftseg.scans.listing import gather_series, list_scans, series_in
 

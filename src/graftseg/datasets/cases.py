@@ -1,14 +1,12 @@
 """One labelled scan: its files, and its labels once read."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graftseg.labels.maps import LabelMap
 from graftseg.scans import Source
-
-LabelMap = NDArray[np.unsignedinteger[Any]]
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graftseg.datasets.cases import Case, Labels
-from graftseg.datasets.labels.layers import Layers
-from graftseg.datasets.labels.legend import Legend, discover_legend
-from graftseg.datasets.labels.masks import WHITE, read_mask
-from graftseg.datasets.labels.runs import distinct
 from graftseg.datasets.layouts import Layout, find_layout
-from graftseg.datasets.structures import Structure, name_key
-from graftseg.errors import DataError
+from graftseg.datasets.masks.layers import Layers
+from graftseg.datasets.masks.legend import Legend, discover_legend
+from graftseg.datasets.masks.reading import WHITE, read_mask
+from graftseg.datasets.structures import Structure
+from graftseg.labels.names import name_key
+from graftseg.labels.runs import distinct
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Scan, holds_segments, read_scan
 from graftseg.scans.limits import MAX_STRUCTURES
 

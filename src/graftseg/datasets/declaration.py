@@ -9,9 +9,10 @@ from typing import Any
 
 from graftseg.datasets.case_list import default_name, listed_path
 from graftseg.datasets.cases import Case
-from graftseg.datasets.structures import MAX_LABEL_VALUE, Structure, name_key
-from graftseg.errors import DataError
-from graftseg.paths import regular
+from graftseg.datasets.structures import MAX_LABEL_VALUE, Structure
+from graftseg.labels.names import name_key
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.files import regular
 from graftseg.scans import stem
 
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
-from graftseg.datasets.structures import name_key
+from graftseg.labels.names import name_key
 
 IMAGE_WORDS = ("image", "img", "imaging", "scan", "volume")
 MODALITY_WORDS = ("ct", "mr", "mri", "pet", "dicom", "dcm")

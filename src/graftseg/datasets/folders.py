@@ -5,8 +5,8 @@ from pathlib import Path
 from graftseg.datasets.cases import Case
 from graftseg.datasets.filenames import IMAGE_WORDS, MASK_WORDS, is_plain_image, is_word, without_word
 from graftseg.datasets.pairing import Parts, pair_by_name, pair_by_reference
-from graftseg.datasets.structures import name_key
-from graftseg.errors import DataError
+from graftseg.labels.names import name_key
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Series, Source, holds_segments, path_of, stem
 from graftseg.scans.listing import list_scans, subfolders
 

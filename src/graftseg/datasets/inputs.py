@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graftseg.datasets.filenames import channel_of, distinct_tails, file_key
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Series, Source, holds_segments, is_picture_name, stem
 from graftseg.scans.formats import READ
 from graftseg.scans.listing import gather_series, list_files

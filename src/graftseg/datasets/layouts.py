@@ -11,9 +11,9 @@ from graftseg.datasets.cases import Case
 from graftseg.datasets.declaration import Declaration, read_declaration
 from graftseg.datasets.filenames import file_key
 from graftseg.datasets.folders import LAYOUTS, pair_folder
-from graftseg.datasets.labels.segmented import with_segment_names
+from graftseg.datasets.masks.segmented import with_segment_names
 from graftseg.datasets.patients import with_patients
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import count_frames, path_of, read_raster
 from graftseg.scans.listing import entries, list_scans
 

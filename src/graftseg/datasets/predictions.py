@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from graftseg.datasets.cases import Case, LabelMap
+from graftseg.datasets.cases import Case
 from graftseg.datasets.dataset import Dataset
 from graftseg.datasets.filenames import MASK_WORDS, PREDICTION_WORDS, file_key, is_word, without_word
-from graftseg.datasets.labels.layers import Layers
-from graftseg.datasets.labels.legend import Legend
-from graftseg.datasets.labels.masks import read_mask
-from graftseg.datasets.structures import name_key
-from graftseg.errors import DataError
+from graftseg.datasets.masks.layers import Layers
+from graftseg.datasets.masks.legend import Legend
+from graftseg.datasets.masks.reading import read_mask
+from graftseg.labels.maps import LabelMap
+from graftseg.labels.names import name_key
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Scan, find_segments, is_scan_name, stem
 from graftseg.scans.formats import is_dicom
 from graftseg.scans.listing import walk_files

@@ -9,7 +9,7 @@ from graftseg.datasets.dataset import Dataset
 from graftseg.datasets.declaration import read_json
 from graftseg.datasets.filenames import file_key
 from graftseg.datasets.patients import MIN_PATIENTS
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 SPLITS_FILE = "splits_final.json"
 VALIDATION_SHARE = 0.1

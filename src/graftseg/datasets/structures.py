@@ -1,16 +1,9 @@
 """The named things that a data set labels."""
 
-import re
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 MAX_LABEL_VALUE = 2**24 - 1
-
-
-def name_key(name: str) -> str:
-    """The form in which names are compared: without case, spaces, underscores or hyphens."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
-from graftseg.errors import DataError, as_data_error
+from graftseg.runtime.errors import DataError, as_data_error
 from graftseg.scans import Scan
 
 _LARGE_BYTES = 2**28

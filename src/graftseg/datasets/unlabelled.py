@@ -8,8 +8,8 @@ from graftseg.datasets.cases import Case
 from graftseg.datasets.folders import images_in
 from graftseg.datasets.inputs import Input, as_inputs, find_inputs
 from graftseg.datasets.patients import with_patients
-from graftseg.datasets.structures import name_key
-from graftseg.errors import DataError
+from graftseg.labels.names import name_key
+from graftseg.runtime.errors import DataError
 from graftseg.scans import stem
 
 

@@ -1,1 +1,1 @@
-"""From a scan to its label map: routing, slicing, tiling, and joining experts' outputs."""
+"""From a scan to its result: the predictor, region of interest, sliding window and test-time augmentation."""

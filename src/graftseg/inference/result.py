@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.datasets import name_key
-from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.pictures.colours import colour_of
 from graftseg.inference.review import Review
-from graftseg.inference.sweep.drawing import OwnMasks
+from graftseg.labels.names import name_key
+from graftseg.postprocessing.segmentation import OwnMasks
+from graftseg.rendering.colours import colour_of
+from graftseg.runtime.errors import DataError, GraftsegError
 from graftseg.scans import Scan, Segment, write_labels, write_segments
 from graftseg.scans.writing import CERTAIN, is_segments_name
 
@@ -90,7 +90,7 @@ class Result:
 
     def _repr_png_(self) -> bytes | None:
         """What a notebook shows: the outlines on a few slices."""
-        from graftseg.inference.pictures.preview import preview_png
+        from graftseg.rendering.preview import preview_png
 
         return None if self.voxels is None else preview_png(self)
 

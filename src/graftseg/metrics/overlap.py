@@ -1,9 +1,8 @@
 """Overlap between two masks."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Mask = NDArray[np.bool_]
+from graftseg.labels.maps import Mask
 
 
 def dice(predicted: Mask, reference: Mask) -> float:

@@ -6,9 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from graftseg.errors import DataError, GraftsegError
-from graftseg.metrics.overlap import Mask, dice
+from graftseg.labels.maps import Mask
+from graftseg.metrics.overlap import dice
 from graftseg.metrics.surface import asd, hd95, surface_dice, surface_distances
+from graftseg.runtime.errors import DataError, GraftsegError
 
 DEFAULT_TOLERANCE_MM = 2.0
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.metrics.overlap import Mask
+from graftseg.labels.maps import Mask
 
 # Headers hold spacing as float32, so five voxels of 0.4 mm come to slightly more than 2 mm.
 _RELATIVE_ROUNDING = 1e-6

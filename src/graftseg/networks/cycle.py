@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.networks.decoders import Layer
+from graftseg.networks.decoders.layers import Layer
 from graftseg.networks.segmenter import Design, Segmenter
 
 _PATCH_WIDTHS = (32, 64, 128)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.devices import Compute
-from graftseg.networks import lowrank
-from graftseg.networks.decoders import Layer, SetrDecoder, UNetDecoder, UnetrDecoder
+from graftseg.config.recipe import Decoder
+from graftseg.networks import lora
+from graftseg.networks.backbones.swin import SwinTransformer
+from graftseg.networks.backbones.vit import Pretrained, VisionTransformer
+from graftseg.networks.decoders.layers import Layer, SetrDecoder, UNetDecoder, UnetrDecoder
 from graftseg.networks.gate import Gate
-from graftseg.networks.swin import SwinTransformer
-from graftseg.networks.vit import Pretrained, VisionTransformer
-from graftseg.recipes import Decoder
+from graftseg.runtime.devices import Compute
 
 STRIDE = 16
 """Input pixels to a token along each axis. A ViT sees the input scaled to its own patch size."""
@@ -74,10 +74,10 @@ class Segmenter(nn.Module):
         self.colours = nn.Parameter(_first_colours(design.channels if shape.stages else planes), not is_follower)
         self.gate = None if design.text is None else Gate(self.backbone.widths, design.text, design.stack)
         if self.gate:
-            lowrank.set_rivals(self, design.stack)
+            lora.set_rivals(self, design.stack)
         else:
             for weights in design.stack:
-                lowrank.merge(self, weights)
+                lora.merge(self, weights)
 
     def forward(self, images: Tensor, places: Tensor) -> Tensor:
         return self.see(images, places)[0]
@@ -141,7 +141,7 @@ class Segmenter(nn.Module):
 
     def frozen(self, weights: Mapping[str, Tensor], compute: Compute) -> Self:
         """With an expert's weights, for prediction: norms folded, and updates merged unless a gate weighs them."""
-        (lowrank.assign if self.gate else lowrank.merge)(self, weights)
+        (lora.assign if self.gate else lora.merge)(self, weights)
         self.load({name: tensor for name, tensor in weights.items() if "backbone." not in name})
         self.eval().requires_grad_(False)
         for layer in [module for module in self.modules() if isinstance(module, Layer)]:
@@ -150,7 +150,7 @@ class Segmenter(nn.Module):
         return self
 
     def place(self, compute: Compute) -> None:
-        lowrank.cast(self, compute.dtype)
+        lora.cast(self, compute.dtype)
         layout = torch.channels_last_3d if isinstance(self.decoder, UnetrDecoder) else torch.channels_last
         self.to(compute.device, memory_format=layout)  # type: ignore[call-overload]
 

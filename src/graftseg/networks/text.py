@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.errors import GraftsegError
-from graftseg.recipes import Source
+from graftseg.config.recipe import Source
+from graftseg.runtime.errors import GraftsegError
 
 
 def describe(names: Sequence[str]) -> str:

@@ -7,23 +7,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graftseg.datasets import Labels, read_each
-from graftseg.errors import DataError, as_data_error
-from graftseg.inference.comparing import Prediction
-from graftseg.inference.evaluating import Rubric, UnmatchedError, score_pairs
-from graftseg.inference.library import Library
-from graftseg.inference.pictures.sections import Sections
-from graftseg.inference.predicting import Predictor, Route
+from graftseg.evaluation.pairs import Prediction
+from graftseg.evaluation.scoring import Rubric, UnmatchedError, score_pairs
+from graftseg.inference.predictor import Predictor, Route
 from graftseg.inference.result import Result
-from graftseg.inference.routing import nearest_to_accept
+from graftseg.labels.maps import Mask
 from graftseg.metrics import DEFAULT_TOLERANCE_MM, Score, dice
-from graftseg.metrics.overlap import Mask
-from graftseg.progress import Progress
-from graftseg.report.aligning import Aligner, aligners, alignments
+from graftseg.networks.cache import Library
+from graftseg.rendering.slices import Sections
+from graftseg.report.feature_alignment import Aligner, aligners, alignments
 from graftseg.report.findings import CaseFindings, Findings, Routing, SetFindings
-from graftseg.report.reels import allowance, reel
 from graftseg.report.sets import CaseSet
 from graftseg.report.signs import signs_of
+from graftseg.report.slices import allowance, reel
 from graftseg.report.steps import Routed, steps
+from graftseg.routing.router import nearest_to_accept
+from graftseg.runtime.errors import DataError, as_data_error
+from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan
 
 

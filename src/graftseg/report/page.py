@@ -8,8 +8,8 @@ from statistics import median
 
 import jinja2
 
-from graftseg.inference.pictures.colours import legend_colour
 from graftseg.metrics.evaluation import mean_of
+from graftseg.rendering.colours import legend_colour
 from graftseg.report import charts
 from graftseg.report.findings import Findings
 from graftseg.report.viewer import figure, viewer_data

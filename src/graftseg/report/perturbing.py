@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.inference.library import Library
+from graftseg.networks.cache import Library
 from graftseg.networks.segmenter import STRIDE, Segmenter
 from graftseg.store.records import Expert
-from graftseg.training.crops.augmentation import with_less_contrast
+from graftseg.transforms.augmentation import with_less_contrast
 
 
 def perturbed(library: Library) -> Library:

@@ -10,7 +10,7 @@ from graftseg.datasets import Case, Dataset, Labels, find_unlabelled
 from graftseg.datasets.dataset import gather
 from graftseg.datasets.filenames import IMAGE_WORDS, distinct_tails, is_word
 from graftseg.datasets.folders import PART_NAMES
-from graftseg.errors import DataError, GraftsegError
+from graftseg.runtime.errors import DataError, GraftsegError
 from graftseg.scans import Scan, files_of, read_scan
 from graftseg.store.folder import Snapshot
 

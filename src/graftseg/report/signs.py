@@ -7,23 +7,24 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from graftseg.inference.anatomy import prior_spacing
-from graftseg.inference.library import Library
-from graftseg.inference.predicting import Route
+from graftseg.inference.predictor import Route
 from graftseg.inference.result import Result
-from graftseg.inference.sweep.cleanup import box_around
+from graftseg.labels.boxes import box_around
+from graftseg.labels.maps import Mask
 from graftseg.metrics import dice
+from graftseg.networks.cache import Library
+from graftseg.postprocessing.plausibility import prior_spacing
 from graftseg.report.perturbing import perturbed
 from graftseg.report.steps import Routed
 from graftseg.scans import Scan
 from graftseg.scans.writing import CERTAIN
 from graftseg.store.records import Expert
 from graftseg.store.signs import Signs
-from graftseg.training.adaptation.judging import Judge, Judgement
-from graftseg.training.adaptation.pieces import Piece, candidates_in, choose
-from graftseg.training.adaptation.proposals import Mask, Proposal, Proposer
-from graftseg.training.crops.cache import SliceCache
-from graftseg.training.crops.coding import Coded
+from graftseg.training.adaptation.quality import Judge, Judgement
+from graftseg.training.pseudo_labels.candidates import Piece, candidates_in, choose
+from graftseg.training.pseudo_labels.predictions import Proposal, Proposer
+from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.slice_cache import SliceCache
 
 
 def signs_of(route: Route, result: Result, library: Library) -> dict[str, Signs]:

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from graftseg.inference.library import Library
-from graftseg.inference.predicting import Predictor, Route
-from graftseg.inference.routing import owners
+from graftseg.inference.predictor import Predictor, Route
+from graftseg.networks.cache import Library
+from graftseg.routing.router import owners
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
 

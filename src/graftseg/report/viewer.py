@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from graftseg.inference.pictures.colours import legend_colour
+from graftseg.rendering.colours import legend_colour
 from graftseg.report.findings import CaseFindings, SetFindings
 from graftseg.store.signs import Signs
 

@@ -9,16 +9,16 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graftseg.errors import GraftsegError
-from graftseg.progress import Progress
 from graftseg.report.findings import Findings
 from graftseg.report.page import render
 from graftseg.report.sets import open_sets
-from graftseg.scans.writing import is_replaceable, write_whole
+from graftseg.runtime.errors import GraftsegError
+from graftseg.runtime.files import is_replaceable, write_whole
+from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 
 if TYPE_CHECKING:
-    from graftseg.inference.library import Library
+    from graftseg.networks.cache import Library
 
 _HEAD_BYTES = 2**14
 

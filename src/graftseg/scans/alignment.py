@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.geometry import LPS_TO_RAS, SAME_GRID_VOXELS, Affine, Geometry
 from graftseg.scans.raster import NativeGrid
 from graftseg.scans.scan import Scan

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from graftseg.errors import DataError
-from graftseg.scans import itk, metaimage, nifti, nrrd, picture, slicer
+from graftseg.runtime.errors import DataError
+from graftseg.scans import image2d, itk, metaimage, nifti, nrrd, slicer
 from graftseg.scans.dicom import files, pixels, rtstruct, seg_reading, stacking
 from graftseg.scans.dicom.series import RTSTRUCT_ENDING, SEG_ENDING, Series, find_series
 from graftseg.scans.raster import Raster
@@ -18,7 +18,7 @@ Source = Path | Series
 SLICER_ENDING = ".seg.nrrd"
 READERS: dict[str, Callable[[Path], Raster]] = {
     **dict.fromkeys((".nii", ".nii.gz"), nifti.read),
-    **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"), picture.read),
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"), image2d.read),
 }
 TEXT_HEADERS: dict[str, Callable[[Path], itk.TextHeader]] = {
     **dict.fromkeys((".nrrd", ".nhdr", SLICER_ENDING, ".seg.nhdr"), nrrd.read_header),
@@ -39,7 +39,7 @@ def is_scan_name(name: str) -> bool:
 
 
 def is_picture_name(name: str) -> bool:
-    return READERS.get(ending(Path(name))) is picture.read
+    return READERS.get(ending(Path(name))) is image2d.read
 
 
 def is_dicom(path: Path) -> bool:

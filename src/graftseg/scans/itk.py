@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
 from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 MAX_VOXELS = 2**31
 MAX_PICTURE_PIXELS = 80_000_000

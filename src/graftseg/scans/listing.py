@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom.series import Series, find_series
 from graftseg.scans.formats import Source, is_dicom, is_scan_name
 from graftseg.scans.limits import MAX_FILES

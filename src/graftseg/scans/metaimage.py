@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
-from graftseg.paths import regular
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.files import regular
 from graftseg.scans import itk
 from graftseg.scans.limits import MAX_TEXT_HEADER_BYTES
 from graftseg.scans.payload import Payload, detached_file

@@ -16,8 +16,8 @@ import numpy as np
 from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
-from graftseg.paths import regular
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.files import regular
 from graftseg.scans.geometry import Affine, is_usable, without_shear
 from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
 from graftseg.scans.orientation import Orientation

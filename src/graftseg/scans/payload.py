@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 
 GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _CHUNK_BYTES = 2**14  # which deflate can grow about a thousandfold

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom.series import Series
 from graftseg.scans.formats import Source, files_of, read_raster
 from graftseg.scans.listing import gather_series, series_in

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.geometry import Affine, Geometry, is_usable
 from graftseg.scans.limits import MAX_VOXELS, check_size
 from graftseg.scans.orientation import Orientation

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import itk, nrrd
 from graftseg.scans.alignment import align_binary
 from graftseg.scans.limits import MAX_STRUCTURES, check_count

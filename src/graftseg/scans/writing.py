@@ -1,8 +1,6 @@
 """Writing a result by its file's ending: as a label map, or as named segments."""
 
 import contextlib
-import os
-import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
-from graftseg.scans import metaimage, nifti, nrrd, picture, slicer
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.files import write_whole
+from graftseg.scans import image2d, metaimage, nifti, nrrd, slicer
 from graftseg.scans.dicom import derived, rtstruct, seg_writing
 from graftseg.scans.dicom.series import RTSTRUCT_ENDING, SEG_ENDING
 from graftseg.scans.formats import SLICER_ENDING, Source, ending, is_picture_name
 from graftseg.scans.scan import Scan
 from graftseg.scans.segments import Segment
-
-PARTIAL = ".partial"
-"""The ending of a hidden file or folder that is still being written."""
 
 CERTAIN = 255
 """A chance of 1, where chances are kept in a byte each."""
@@ -29,7 +25,7 @@ ENCODERS: dict[str, Callable[[NDArray[Any], Scan, Path], bytes]] = {
     ".nii.gz": nifti.encode,
     ".nrrd": nrrd.encode,
     ".mha": metaimage.encode,
-    ".png": picture.encode,
+    ".png": image2d.encode,
 }
 SEGMENT_ENCODERS: dict[str, Callable[[Sequence[Segment], Scan, Path], bytes]] = {
     SLICER_ENDING: slicer.encode,
@@ -44,7 +40,7 @@ FORMAT_ENDINGS = {
     "slicer": SLICER_ENDING,
 }
 _SOURCE_CHECKS: dict[str, Callable[[Scan, Path], object]] = {
-    ".png": picture.check_source,
+    ".png": image2d.check_source,
     SEG_ENDING: derived.source_stack,
     RTSTRUCT_ENDING: rtstruct.check_source,
 }
@@ -86,35 +82,10 @@ def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
 def write_chances(chances: NDArray[np.uint8], like: Scan, path: Path) -> None:
     """The same for chances up to `CERTAIN`: as they are in a PNG, and in NIfTI with the slope that reads as 0 to 1."""
     is_png = ending(path) == ".png"
-    write_whole(picture.encode(chances, like, path) if is_png else nifti.encode(chances, like, path, 1 / CERTAIN), path)
+    write_whole(image2d.encode(chances, like, path) if is_png else nifti.encode(chances, like, path, 1 / CERTAIN), path)
 
 
 def write_segments(segments: Sequence[Segment], like: Scan, path: Path) -> None:
     """The same for a Slicer segmentation, a DICOM SEG or an RTSTRUCT."""
     check_writable(like, path)
     write_whole(SEGMENT_ENCODERS[ending(path)](segments, like, path), path)
-
-
-def is_replaceable(path: Path, is_earlier_output: Callable[[], bool]) -> bool:
-    """Whether writing to `path` loses nothing: there is no file, an empty one, or an earlier output for this input."""
-    try:
-        return not os.path.lexists(path) or (path.is_file() and (not path.stat().st_size or is_earlier_output()))
-    except OSError:
-        return False
-
-
-def write_whole(content: bytes, path: Path) -> None:
-    """Whatever is killed or fills up, `path` has its old content or all of the new."""
-    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise DataError(f"{path}: cannot be written ({error.strerror or error}).") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from graftseg.errors import GraftsegError
-from graftseg.networks.checkpoints import fetch
-from graftseg.networks.vit import Pretrained
-from graftseg.progress import Progress
+from graftseg.networks.backbones.checkpoints import fetch
+from graftseg.networks.backbones.staging import stage_backbone
+from graftseg.networks.backbones.vit import Pretrained
+from graftseg.runtime.errors import GraftsegError
+from graftseg.runtime.progress import Progress
 from graftseg.sharing.graft import Graft, damaged, fingerprint
 from graftseg.store.records import Backbone, Expert, File
 from graftseg.store.writing import Writer
-from graftseg.training.foundation import stage_backbone
 
 _HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from graftseg.errors import GraftsegError
-from graftseg.scans.writing import is_replaceable, write_whole
+from graftseg.runtime.errors import GraftsegError
+from graftseg.runtime.files import is_replaceable, write_whole
 from graftseg.sharing.card import card
 from graftseg.sharing.graft import exported_weights, pack
 from graftseg.sharing.lineage import with_dependencies
@@ -28,8 +28,8 @@ def export(model: Snapshot, name: str, out: Path, form: str = "graft", licence: 
         _refuse_overwriting(out, experts[-1], exported_weights)
         files = {out: pack(experts, model)}
     else:
-        from graftseg.sharing.onnx_graph import check_exportable, graph, graph_weights
-        from graftseg.sharing.onnx_steps import described_weights, steps
+        from graftseg.sharing.onnx.graph import check_exportable, graph, graph_weights
+        from graftseg.sharing.onnx.steps import described_weights, steps
 
         beside = out.with_name(f"{out.name}.json")
         check_exportable(experts[-1])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from graftseg.errors import GraftsegError
+from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.lineage import dependencies, heirs, without
 from graftseg.store.writing import Writer
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 from safetensors.numpy import load
 
-from graftseg.errors import GraftsegError
-from graftseg.recipes import Frozen
+from graftseg.config.base import Frozen
+from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.card import card
 from graftseg.store import records
 from graftseg.store.folder import Snapshot

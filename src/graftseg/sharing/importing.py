@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graftseg.progress import Progress
+from graftseg.runtime.progress import Progress
 from graftseg.sharing.card import card
 from graftseg.sharing.graft import Graft, unpack
 from graftseg.store.records import Expert, File
@@ -29,18 +29,18 @@ def import_file(
 ) -> Imported:
     """`extends` names an expert whose family the new one is to join."""
     graft = unpack(path)
-    from graftseg.sharing import backbones, settling, shadows, vetting
+    from graftseg.sharing import backbones, placement, routing_conflicts, validation
 
     model = writer.model
-    vetting.check_records(graft)
-    if twin := settling.twin(graft.index.experts[-1], model.experts):
+    validation.check_records(graft)
+    if twin := placement.twin(graft.index.experts[-1], model.experts):
         return Imported(twin.name, (), card(twin), ())
-    experts, notes = settling.settle(graft.index.experts, model, name, extends)
+    experts, notes = placement.settle(graft.index.experts, model, name, extends)
     experts = [_staged(expert, graft, writer) for expert in backbones.grounded(experts, graft, writer, progress)]
-    with vetting.trial(writer.draft(*experts)) as library:
+    with validation.trial(writer.draft(*experts)) as library:
         for expert in experts:
-            vetting.check_tensors(expert, library, path)
-        notes += shadows.warnings(experts[-1], library)
+            validation.check_tensors(expert, library, path)
+        notes += routing_conflicts.warnings(experts[-1], library)
     writer.commit(*experts)
     return Imported(experts[-1].name, tuple(e.name for e in experts), card(experts[-1], experts[:-1]), tuple(notes))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from graftseg.inference.nesting import ancestors
+from graftseg.labels.hierarchy import ancestors
 from graftseg.store.records import Expert, family_hosts, family_parents
 
 

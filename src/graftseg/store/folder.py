@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from graftseg.errors import GraftsegError, ModelError
-from graftseg.paths import regular
-from graftseg.recipes import Frozen
+from graftseg.config.base import Frozen
+from graftseg.runtime.errors import GraftsegError, ModelError
+from graftseg.runtime.files import regular
 from graftseg.store.records import FORMAT, Expert, File, Manifest
 
 MANIFEST = "model.json"

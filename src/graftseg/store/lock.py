@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from graftseg.errors import ModelError
+from graftseg.runtime.errors import ModelError
 
 
 class FolderLock:

@@ -2,7 +2,7 @@
 
 import math
 
-from graftseg.recipes import Frozen
+from graftseg.config.base import Frozen
 
 USUALLY_PRESENT = 0.8
 ORGAN_SCATTER = 0.9

@@ -9,8 +9,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from graftseg.recipes import Architecture, Frozen, Recipe, Source
-from graftseg.store.plan import Plan
+from graftseg.config.base import Frozen
+from graftseg.config.plan import Plan
+from graftseg.config.recipe import Architecture, Recipe, Source
 from graftseg.store.priors import Prior
 from graftseg.store.signs import Adaptation
 

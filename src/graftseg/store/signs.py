@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Literal
 
-from graftseg.recipes import Frozen
+from graftseg.config.base import Frozen
 
 _AGREES, _PLAUSIBLE = 0.89, 0.6
 

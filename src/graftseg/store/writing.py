@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from graftseg.errors import ModelError
+from graftseg.runtime.errors import ModelError
 from graftseg.store.folder import MANIFEST, Snapshot, is_model
 from graftseg.store.lock import FolderLock
 from graftseg.store.records import Expert, File, Manifest

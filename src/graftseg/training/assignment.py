@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from graftseg.devices import Compute
-from graftseg.errors import TrainingError
-from graftseg.progress import Update
+from graftseg.config.budget import Budget
+from graftseg.runtime.devices import Compute
+from graftseg.runtime.errors import TrainingError
+from graftseg.runtime.progress import Update
 from graftseg.store.records import Expert
 from graftseg.training.averaging import WeightAverage
-from graftseg.training.budget import Budget
 from graftseg.training.checkpoint import Checkpoint
-from graftseg.training.crops import augmentation
-from graftseg.training.crops.cache import Entry, SliceCache
-from graftseg.training.crops.planting import Lesion
-from graftseg.training.crops.sampling import Sampler, covering
 from graftseg.training.fitting import Blueprint, Fitted, fit
 from graftseg.training.loop import Course
 from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.validation import Validation
+from graftseg.transforms import augmentation
+from graftseg.transforms.lesion_synthesis import Lesion
+from graftseg.transforms.sampling import Sampler, covering
+from graftseg.transforms.slice_cache import Entry, SliceCache
 
 _VALIDATION_CROPS = 24
 _VALIDATION_SLABS = 6

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from graftseg.errors import TrainingError
-from graftseg.inference.library import Library
-from graftseg.progress import Progress
+from graftseg.config.budget import Budget
+from graftseg.config.plan import Plan
+from graftseg.networks.cache import Library
+from graftseg.runtime.errors import TrainingError
+from graftseg.runtime.progress import Progress
 from graftseg.scans import Source, files_of
-from graftseg.store.plan import Plan
-from graftseg.training.budget import Budget
 
 EVERY_S = 20.0
 

@@ -7,18 +7,18 @@ from importlib.metadata import version
 import numpy as np
 from torch import Tensor
 
-from graftseg.devices import Compute
-from graftseg.errors import TrainingError
-from graftseg.inference.library import build
-from graftseg.networks import lowrank
+from graftseg.config.budget import Budget
+from graftseg.config.plan import Plan
+from graftseg.config.recipe import Recipe
+from graftseg.networks import lora
+from graftseg.networks.cache import build
 from graftseg.networks.seeding import Seeded
 from graftseg.networks.segmenter import Design, Segmenter
-from graftseg.progress import Update
-from graftseg.recipes import Recipe
-from graftseg.store.plan import Plan
+from graftseg.runtime.devices import Compute
+from graftseg.runtime.errors import TrainingError
+from graftseg.runtime.progress import Update
 from graftseg.store.records import CurvePoint, Expert, Training
 from graftseg.training import checkpoint as checkpoints
-from graftseg.training.budget import Budget
 from graftseg.training.loop import Course, train
 from graftseg.training.objectives import Objective
 from graftseg.training.optimizers import Optimizer
@@ -40,7 +40,7 @@ class Blueprint:
         """The network before training: fresh, or with the `weights` that it takes from the expert `start`."""
         with Seeded(self.seed):
             network = build(self.recipe, self.design)
-            lowrank.attach(network, self.recipe.updates.rank)
+            lora.attach(network, self.recipe.updates.rank)
         if start and weights:
             network.continue_from(weights, [head.name for head in start.heads], self.names)
         network.place(self.compute)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.errors import TrainingError
+from graftseg.runtime.errors import TrainingError
 from graftseg.store.records import Training
-from graftseg.training.crops.cache import Entry, SliceCache
 from graftseg.training.edges import edge_alignment
+from graftseg.transforms.slice_cache import Entry, SliceCache
 
 STEPS_TO_TELL = 40
 _MOST_CASES, _LEAST_CASES, _CONTROLS = 32, 3, 5

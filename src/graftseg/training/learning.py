@@ -6,35 +6,35 @@ from pathlib import Path
 
 import numpy as np
 
+from graftseg.config.budget import Budget
+from graftseg.config.recipe import Recipe
 from graftseg.datasets import Case
-from graftseg.errors import GraftsegError
-from graftseg.inference.library import Library
-from graftseg.inference.routing import Match, match_all
-from graftseg.inference.sweep.slicing import misfit
-from graftseg.progress import Progress
-from graftseg.recipes import Recipe
+from graftseg.networks.backbones.staging import gate_text, recipe_for
+from graftseg.networks.cache import Library
+from graftseg.planning.lesions import find_lesions
+from graftseg.planning.rules import make_plan, with_anatomy, with_length
+from graftseg.routing.placement import latest_in_line, name_for, place
+from graftseg.routing.router import Match, match_all
+from graftseg.runtime.errors import GraftsegError
+from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
 from graftseg.store.writing import Writer
 from graftseg.training.assignment import Assignment
-from graftseg.training.budget import Budget
+from graftseg.training.auxiliary_labels import Guides
 from graftseg.training.checkpoint import Checkpoint
-from graftseg.training.crops.cache import SliceCache
-from graftseg.training.crops.coding import Coded
-from graftseg.training.crops.planting import find_lesions
-from graftseg.training.family.guiding import Guides
-from graftseg.training.family.heads import describe_heads
-from graftseg.training.family.kinship import Kinship
-from graftseg.training.family.placement import latest_in_line, name_for, place
 from graftseg.training.fitting import Blueprint
-from graftseg.training.foundation import gate_text, recipe_for
+from graftseg.training.heads import describe_heads
+from graftseg.training.hierarchy import Kinship
 from graftseg.training.label_check import STEPS_TO_TELL, LabelCheck
 from graftseg.training.objectives.supervised import Supervised
-from graftseg.training.plan.planning import make_plan, with_anatomy, with_length
 from graftseg.training.preparation import first_look, prepare
 from graftseg.training.reading import Reader
 from graftseg.training.staging import Newcomer
 from graftseg.training.validation import Validation
+from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.preprocessing import misfit
+from graftseg.transforms.slice_cache import SliceCache
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from graftseg.errors import TrainingError
+from graftseg.config.budget import Budget
+from graftseg.runtime.errors import TrainingError
 from graftseg.store.records import CurvePoint
-from graftseg.training.budget import Budget
 from graftseg.training.objectives import Objective
 from graftseg.training.optimizers import Optimizer
 from graftseg.training.parallel import Norm, shared_loss

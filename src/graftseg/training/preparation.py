@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from graftseg.config.budget import Budget
 from graftseg.datasets import Case, Labels
-from graftseg.errors import DataError, GraftsegError
-from graftseg.inference.sweep.slicing import misfit
-from graftseg.progress import Progress
+from graftseg.planning.fingerprint import Fingerprint
+from graftseg.planning.shapes import Measured, measure
+from graftseg.runtime.errors import DataError, GraftsegError
+from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan
-from graftseg.training.budget import Budget
-from graftseg.training.crops.cache import Entry, SliceCache
-from graftseg.training.crops.coding import Coded
-from graftseg.training.crops.synthetic import synthetic_examples
-from graftseg.training.plan.anatomy import Measured, measure
-from graftseg.training.plan.fingerprint import Fingerprint
 from graftseg.training.reading import Reader
+from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.preprocessing import misfit
+from graftseg.transforms.slice_cache import Entry, SliceCache
+from graftseg.transforms.synthetic_images import synthetic_examples
 
 _FIRST_LOOK_CASES = 32
 _MEASURED_CASES = 200

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from graftseg.config.budget import Budget
 from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, read_each, split, survey
 from graftseg.datasets.splits import SPLITS_FILE, has_given_split
-from graftseg.errors import DataError
-from graftseg.inference.library import Library
-from graftseg.inference.numbering import check_against_model
-from graftseg.inference.predicting import Predictor
-from graftseg.progress import Progress
+from graftseg.evaluation.numbering import check_against_model
+from graftseg.inference.predictor import Predictor
+from graftseg.networks.cache import Library
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
-from graftseg.training.budget import Budget
 from graftseg.training.checkpoint import stamp
 
 _HELD_OUT_EVERY = 9

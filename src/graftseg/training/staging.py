@@ -8,15 +8,15 @@ from typing import Self
 from safetensors.torch import save
 from torch import Tensor
 
-from graftseg.inference.library import Library
-from graftseg.recipes import Recipe
+from graftseg.config.recipe import Recipe
+from graftseg.networks.backbones.staging import Foundation, foundations, whole_encoder, without_paths
+from graftseg.networks.cache import Library
+from graftseg.routing.calibration import Calibration
+from graftseg.routing.comparison import margin_for
+from graftseg.routing.placement import Placement, stack_for
 from graftseg.store.records import Acceptance, Expert, File, Structure, Training
 from graftseg.store.writing import Writer
-from graftseg.training.family.calibration import Calibration
-from graftseg.training.family.comparison import margin_for
-from graftseg.training.family.placement import Placement, stack_for
 from graftseg.training.fitting import Fitted
-from graftseg.training.foundation import Foundation, foundations, whole_encoder, without_paths
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from statistics import fmean
 import numpy as np
 from torch import Tensor
 
+from graftseg.config.budget import Budget
 from graftseg.datasets import Case, Dataset
-from graftseg.inference.comparing import NamedMap, Prediction, mask_pairs
-from graftseg.inference.sweep.segmenting import segment
+from graftseg.evaluation.pairs import NamedMap, Prediction, mask_pairs
+from graftseg.inference.segmenting import segment
 from graftseg.metrics import dice
 from graftseg.store.records import Structure
-from graftseg.training.budget import Budget
-from graftseg.training.crops.cache import Entry
 from graftseg.training.fitting import Blueprint
+from graftseg.transforms.slice_cache import Entry
 
 _MOST_CASES = 40
 _BUDGET_SHARE = 0.03

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.stacking import Stack
 from graftseg.scans.scan import Scan

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.limits import MAX_DEFLATED_DICOM_BYTES
 from graftseg.scans.payload import inflated_size
 

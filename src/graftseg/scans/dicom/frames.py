@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom.elements import Numbers, numbers, text
 from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
 from graftseg.scans.limits import MAX_FRAMES, MAX_PICTURE_PIXELS, check_count, check_size

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
-from graftseg.errors import DataError
-from graftseg.paths import regular
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.files import regular
 from graftseg.scans.dicom.elements import numbers, text, values
 from graftseg.scans.dicom.files import parsing, read_from
 from graftseg.scans.dicom.frames import Frame, read_frames

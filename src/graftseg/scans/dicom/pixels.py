@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans import itk
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.instances import Instance

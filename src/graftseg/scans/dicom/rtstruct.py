@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom import derived
 from graftseg.scans.dicom.elements import values
 from graftseg.scans.dicom.files import parsing, read_dataset

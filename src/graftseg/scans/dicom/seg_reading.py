@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.alignment import align_binary
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.frames import Frame, functional_group, read_frames

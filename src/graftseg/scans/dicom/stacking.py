@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.errors import DataError
+from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom.frames import Frame
 from graftseg.scans.dicom.series import Series
 from graftseg.scans.geometry import without_shear

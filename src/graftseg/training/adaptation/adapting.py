@@ -6,32 +6,32 @@ from pathlib import Path
 
 import numpy as np
 
-from graftseg.errors import GraftsegError
-from graftseg.inference.library import Library
-from graftseg.progress import Progress
-from graftseg.recipes import Recipe
+from graftseg.config.budget import Budget
+from graftseg.config.recipe import Recipe
+from graftseg.networks.backbones.staging import recipe_for
+from graftseg.networks.cache import Library
+from graftseg.planning.adaptation import target_view
+from graftseg.planning.rules import with_length
+from graftseg.routing.placement import latest_in_line, name_for, place
+from graftseg.runtime.errors import GraftsegError
+from graftseg.runtime.progress import Progress
 from graftseg.store.records import Expert
 from graftseg.store.writing import Writer
-from graftseg.training.adaptation.bridging import target_view
-from graftseg.training.adaptation.crops import StyledSampler, domains
-from graftseg.training.adaptation.judging import Judge
+from graftseg.training.adaptation.channel_mapping import best_start
 from graftseg.training.adaptation.methods import objective_for
 from graftseg.training.adaptation.origins import LabelledScans, Setting, StoredExpert
-from graftseg.training.adaptation.proposals import Proposer
+from graftseg.training.adaptation.quality import Judge
 from graftseg.training.adaptation.relatives import compare_with_family, handing_over
 from graftseg.training.adaptation.target import Target
 from graftseg.training.adaptation.verdict import conclude
-from graftseg.training.adaptation.wiring import best_start
-from graftseg.training.budget import Budget
 from graftseg.training.checkpoint import Checkpoint, stamp
-from graftseg.training.crops.cache import SliceCache
-from graftseg.training.family.kinship import Kinship
-from graftseg.training.family.placement import latest_in_line, name_for, place
 from graftseg.training.fitting import Blueprint, fit
-from graftseg.training.foundation import recipe_for
-from graftseg.training.plan.planning import with_length
+from graftseg.training.hierarchy import Kinship
+from graftseg.training.pseudo_labels.predictions import Proposer
 from graftseg.training.reading import Reader
 from graftseg.training.staging import Newcomer
+from graftseg.transforms.domain_sampling import StyledSampler, domains
+from graftseg.transforms.slice_cache import SliceCache
 
 Origin = LabelledScans | StoredExpert
 

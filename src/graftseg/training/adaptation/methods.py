@@ -5,17 +5,17 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from graftseg.config.budget import Budget
+from graftseg.config.recipe import Adapting
 from graftseg.networks.cycle import Cycle
 from graftseg.networks.segmenter import Segmenter
-from graftseg.recipes import Adapting
-from graftseg.training.adaptation.crops import Domain, StyledSampler
-from graftseg.training.adaptation.proposals import Proposer
-from graftseg.training.adaptation.teacher import Teacher
-from graftseg.training.budget import Budget
 from graftseg.training.fitting import Blueprint
 from graftseg.training.objectives import Objective
 from graftseg.training.objectives.cycle import CyclePrototypes
 from graftseg.training.objectives.self_training import SelfTraining
+from graftseg.training.pseudo_labels.predictions import Proposer
+from graftseg.training.pseudo_labels.teacher import Teacher
+from graftseg.transforms.domain_sampling import Domain, StyledSampler
 
 
 def objective_for(

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from graftseg import datasets
-from graftseg.inference.library import Library
-from graftseg.progress import Progress
-from graftseg.recipes import Recipe
-from graftseg.store.plan import Plan
+from graftseg.config.budget import Budget
+from graftseg.config.plan import Plan
+from graftseg.config.recipe import Recipe
+from graftseg.networks.cache import Library
+from graftseg.planning.adaptation import check_kind, shared_plan, source_windows
+from graftseg.planning.rules import batch_for, make_plan, with_anatomy
+from graftseg.routing.placement import Placement
+from graftseg.runtime.progress import Progress
 from graftseg.store.records import Expert, Structure
-from graftseg.training.adaptation.bridging import check_kind, shared_plan, source_windows
 from graftseg.training.adaptation.target import Glimpse
-from graftseg.training.budget import Budget
-from graftseg.training.crops.cache import Entry, SliceCache
-from graftseg.training.family.heads import describe_heads
-from graftseg.training.family.kinship import Kinship
-from graftseg.training.family.placement import Placement
-from graftseg.training.plan.planning import batch_for, make_plan, with_anatomy
+from graftseg.training.heads import describe_heads
+from graftseg.training.hierarchy import Kinship
 from graftseg.training.preparation import first_look, prepare
 from graftseg.training.reading import Reader
+from graftseg.transforms.slice_cache import Entry, SliceCache
 
 
 @dataclass(frozen=True)

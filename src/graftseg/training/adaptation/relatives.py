@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from graftseg.errors import GraftsegError
-from graftseg.inference.sweep.segmenting import segment
+from graftseg.config.budget import Budget
+from graftseg.inference.segmenting import segment
 from graftseg.networks.segmenter import Segmenter
+from graftseg.runtime.errors import GraftsegError
 from graftseg.store.records import Expert
-from graftseg.training.adaptation.proposals import Proposer
 from graftseg.training.adaptation.target import Glimpse, Target
-from graftseg.training.budget import Budget
-from graftseg.training.crops.coding import Coded
-from graftseg.training.family.kinship import Kinship
+from graftseg.training.hierarchy import Kinship
+from graftseg.training.pseudo_labels.predictions import Proposer
+from graftseg.transforms.label_codes import Coded
 
 _MOST_COMPARED = 8
 

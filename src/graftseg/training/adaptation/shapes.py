@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from graftseg.labels.maps import Mask
+from graftseg.planning.shapes import Shape, measure
 from graftseg.store.priors import Prior, Spread
-from graftseg.training.adaptation.proposals import Mask
-from graftseg.training.crops.coding import Coded
 from graftseg.training.edges import edge_alignment
-from graftseg.training.plan.anatomy import Shape, measure
+from graftseg.transforms.label_codes import Coded
 
 _USUAL_SCATTERS, _LEAST_LEEWAY = 1.5, 0.25  # of the log of the thickness
 _CONTACT_LEEWAY = 0.2  # of a structure's surface

@@ -6,21 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
+from graftseg.config.budget import Budget
+from graftseg.config.plan import View
 from graftseg.datasets import Case, find_unlabelled, read_each
 from graftseg.datasets.inputs import MAX_CHANNEL_FILES
-from graftseg.errors import DataError
-from graftseg.inference.library import Library
-from graftseg.inference.routing import Match, match_all
-from graftseg.inference.sweep.slicing import Slicing, acquired_axis, is_hounsfield, misfit
-from graftseg.progress import Progress
+from graftseg.networks.cache import Library
+from graftseg.routing.calibration import Calibration
+from graftseg.routing.router import Match, match_all
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.progress import Progress
 from graftseg.scans import Geometry, Scan, read_scan
-from graftseg.store.plan import View
-from graftseg.training.budget import Budget
-from graftseg.training.crops.cache import Entry, SliceCache
-from graftseg.training.crops.coding import Coded
-from graftseg.training.family.calibration import Calibration
+from graftseg.scans.modality import acquired_axis, is_hounsfield
 from graftseg.training.preparation import after_reading
 from graftseg.training.reading import shuffled
+from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.preprocessing import Slicing, misfit
+from graftseg.transforms.slice_cache import Entry, SliceCache
 
 _FIRST_LOOK_CASES = 12
 _LEAST_CASES = 5

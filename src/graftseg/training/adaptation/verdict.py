@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from graftseg.errors import TrainingError
-from graftseg.recipes import Adapting
+from graftseg.config.recipe import Adapting
+from graftseg.runtime.errors import TrainingError
 from graftseg.store.records import Expert, Structure
 from graftseg.store.signs import Adaptation
-from graftseg.training.adaptation.judging import Judgement
+from graftseg.training.adaptation.quality import Judgement
 
 _LOST = 2 / 3  # of the least quality: a structure below this was not found
 

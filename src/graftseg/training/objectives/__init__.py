@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from graftseg import recipes
-from graftseg.devices import Compute
+from graftseg.config.recipe import LossWeights
 from graftseg.networks.segmenter import Segmenter
-from graftseg.training.objectives.prototypes import Dictionary, members_of, prototypes
+from graftseg.runtime.devices import Compute
+from graftseg.training.losses.prototypes import Dictionary, members_of, prototypes
 
 KEPT_PROTOTYPES = 16
 
@@ -19,7 +19,7 @@ class Objective(ABC):
     """`memory` has the prototypes of the latest labelled crops. `carried` is what outlasts an interruption."""
 
     network: Segmenter
-    weights: recipes.Objective
+    weights: LossWeights
     compute: Compute
     memory: Dictionary = field(init=False)
     carried: nn.ModuleDict = field(init=False)

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from graftseg.config.recipe import Cycling, Prototyping, Schedule
 from graftseg.networks.cycle import Cycle, patch_discriminator
 from graftseg.networks.seeding import Seeded
-from graftseg.recipes import Cycling, Prototyping, Schedule
-from graftseg.training.crops.sampling import Batch
+from graftseg.training.losses.adversarial import discriminator_loss, least_squares
+from graftseg.training.losses.prototypes import PrototypeLoss
+from graftseg.training.losses.segmentation import segmentation_loss
 from graftseg.training.objectives import Objective
-from graftseg.training.objectives.prototypes import PrototypeLoss
-from graftseg.training.objectives.supervised import segmentation_loss
 from graftseg.training.optimizers import Optimizer
+from graftseg.transforms.sampling import Batch
 
 
 @dataclass
@@ -69,11 +70,3 @@ class CyclePrototypes(Objective):
             self.b_t(t.embedded, t.logits, False, done) + self.b_t(s_t.embedded, s_t.logits, True, done),
         ]
         return torch.stack(terms).sum()
-
-
-def least_squares(scores: Tensor, aim: float) -> Tensor:
-    return (scores - aim).square().mean()
-
-
-def discriminator_loss(real: Tensor, fake: Tensor) -> Tensor:
-    return (least_squares(real, 1) + least_squares(fake, 0)) / 2

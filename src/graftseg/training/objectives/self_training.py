@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftseg.recipes import Adapting
-from graftseg.training.adaptation.crops import Domain
-from graftseg.training.adaptation.teacher import Teacher
-from graftseg.training.crops.sampling import Batch, Sampler
+from graftseg.config.recipe import Adapting
+from graftseg.training.losses.prototypes import PrototypeLoss
+from graftseg.training.losses.segmentation import segmentation_loss
 from graftseg.training.objectives import Objective
-from graftseg.training.objectives.prototypes import PrototypeLoss
-from graftseg.training.objectives.supervised import segmentation_loss
+from graftseg.training.pseudo_labels.teacher import Teacher
+from graftseg.transforms.domain_sampling import Domain
+from graftseg.transforms.sampling import Batch, Sampler
 
 _FOLLOW_EVERY, _LABEL_EVERY = 4, 20
 _LABELLED_PER_TRAINED_PX = 0.8

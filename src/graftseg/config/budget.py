@@ -1,0 +1,36 @@
+"""How long a command may take: wall time from its start, or a number of steps."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from graftseg.runtime.errors import GraftsegError
+
+
+@dataclass(frozen=True)
+class Budget:
+    """With `steps`, the clock decides nothing, so a run repeats exactly. With neither, the plan picks."""
+
+    minutes: float | None
+    steps: int | None
+    started: float = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None and self.steps is not None:
+            raise GraftsegError("Give --minutes or --steps, not both.")
+        if self.minutes is not None and not 0 < self.minutes < math.inf:
+            raise GraftsegError(f"--minutes is {self.minutes}. Give a number above 0.")
+        if self.steps is not None and self.steps < 1:
+            raise GraftsegError(f"--steps is {self.steps}. Give 1 or more.")
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def left_s(self) -> float:
+        return self.share_s(1) - self.elapsed_s
+
+    def share_s(self, share: float) -> float:
+        """The seconds in a share of the whole budget."""
+        return math.inf if self.minutes is None else share * 60 * self.minutes

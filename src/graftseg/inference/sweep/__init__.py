@@ -1,1 +1,0 @@
-"""One expert on one scan: slices, windows, looks, chances, labels."""

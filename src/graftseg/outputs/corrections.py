@@ -1,0 +1,120 @@
+"""Measuring a mask that somebody has corrected, from its file."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.datasets import Input, find_inputs
+from graftseg.datasets.masks.reading import read_mask
+from graftseg.labels.hierarchy import ancestors
+from graftseg.labels.maps import LabelMap
+from graftseg.labels.names import name_key
+from graftseg.outputs.files import Outputs
+from graftseg.outputs.identity import Identity
+from graftseg.outputs.manifest import EDITED, Outcome, Volume
+from graftseg.outputs.volumes import count, volumes_of
+from graftseg.runtime.errors import DataError, as_data_error
+from graftseg.scans import Scan, align, count_frames, find_segments, read_scan
+
+MaskReader = Callable[[str], NDArray[np.bool_] | None]
+"""Gives a structure's (T, Z, Y, X) mask, or None if it was deleted."""
+
+
+def remeasured(outcome: Outcome, outputs: Outputs, inputs: Mapping[str, Input]) -> Outcome:
+    """The outcome marked as edited, with the volumes that its mask has now. `inputs` are this run's, by content."""
+    assert outcome.output
+    path = outputs.folder / outcome.output
+    changes: dict[str, object] = {"review": tuple(dict.fromkeys([*outcome.review, EDITED]))}
+    try:
+        with as_data_error(path):
+            changes["sha256"] = outputs.checksum(outcome.output)
+            if outcome.status == "ok" and (changes["sha256"] == outcome.sha256 or not outcome.volumes):
+                return outcome.model_copy(update=changes)  # it was measured as it is, or it is a picture's
+            scan = _scan_of(outcome, outputs.folder, inputs)
+            changes |= {"status": "ok", "message": None, "volumes": tuple(_volumes(outcome, outputs.folder, scan))}
+    except DataError as error:
+        message = f"Its corrected mask is kept, but could not be measured. {error}"
+        changes |= {"status": "error", "message": message, "volumes": ()}
+    return outcome.model_copy(update=changes)
+
+
+def _scan_of(outcome: Outcome, folder: Path, inputs: Mapping[str, Input]) -> Scan:
+    """The scan that the mask was made for. Where that is not to be found, the mask's own grid stands in for it."""
+    if outcome.input_sha256 and outcome.input_sha256 in inputs:
+        return read_scan(inputs[outcome.input_sha256].paths)
+    with suppress(DataError):
+        for item in find_inputs([Path(outcome.input)]):
+            if outcome.input_sha256 and Identity(item).input_sha256 == outcome.input_sha256:
+                return read_scan(item.paths)
+    files = [folder / name for name in outcome.masks.values() if (folder / name).exists()]
+    path = files[0] if files else folder / str(outcome.output)
+    if path.suffix in (".dcm", ".png"):
+        raise DataError(f"{outcome.input}: moved or changed, and the mask needs its grid. Give it to `predict` again.")
+    return read_scan(path)
+
+
+def _volumes(outcome: Outcome, folder: Path, scan: Scan) -> Iterator[Volume]:
+    path, labels, parents = folder / str(outcome.output), outcome.labels, outcome.parents
+    if read := _mask_reader(outcome, folder, scan):
+        frames, whole = _label_map(outcome, read, scan)
+    else:
+        frames, whole = _read_frames(path, scan, {0, *labels}), {}
+        for name in labels.values():
+            inside = [value for value, other in labels.items() if name in (other, *ancestors(other, parents))]
+            whole[name] = count(np.isin(frames, inside, kind="sort"))
+    for value, name in labels.items():
+        yield from volumes_of(name, value, count(frames == value), whole.get(name, [0] * len(frames)), scan)
+
+
+def _mask_reader(outcome: Outcome, folder: Path, scan: Scan) -> MaskReader | None:
+    """None for a label map."""
+
+    def from_file(name: str) -> NDArray[np.bool_] | None:
+        path = folder / outcome.masks[name]
+        return _read_frames(path, scan, {0, 1}) > 0 if path.exists() else None
+
+    if outcome.masks:
+        return from_file
+    path = folder / str(outcome.output)
+    if (segments := find_segments(path)) is None:
+        return None
+    # DICOM cuts long names, so a name that no structure has is taken for the one that starts with it.
+    keys = sorted(map(name_key, outcome.labels.values()), key=len)
+    owners = [next((key for key in keys if key.startswith(name_key(each.name))), None) for each in segments]
+    if segments and not any(owners):
+        raise DataError(f"{path}: none of its segments is called {' or '.join(outcome.labels.values())}. Rename them.")
+
+    def from_segments(name: str) -> NDArray[np.bool_] | None:
+        masks = [each.draw(scan) for each, owner in zip(segments, owners, strict=True) if owner == name_key(name)]
+        return np.logical_or.reduce(masks)[None] if masks else None
+
+    return from_segments
+
+
+def _label_map(outcome: Outcome, read: MaskReader, scan: Scan) -> tuple[LabelMap, dict[str, list[int]]]:
+    """The label map of masks that may overlap, and each mask's voxels per frame. One mask is in memory at a time.
+
+    A voxel keeps its first label, unless a structure is nested in that one or has it as a host.
+    """
+    values = {name: value for value, name in outcome.labels.items()}
+    around = {name: ancestors(name, outcome.parents) for name in values}
+    for name, outer in around.items():
+        outer += [host for each in (name, *outer) for host in outcome.hosts.get(each, ()) if host in values]
+    frames = np.zeros((1, *scan.geometry.shape), np.min_scalar_type(max(values.values())))
+    whole: dict[str, list[int]] = {}
+    for name in sorted(values, key=lambda name: len(around[name])):
+        if (mask := read(name)) is not None:
+            frames = frames if whole else frames.repeat(len(mask), 0)
+            frames[mask & np.isin(frames, [0, *(values[outer] for outer in around[name])], kind="sort")] = values[name]
+            whole[name] = count(mask)
+    return frames, whole
+
+
+def _read_frames(path: Path, scan: Scan, known: set[int]) -> LabelMap:
+    """(T, Z, Y, X) on the scan's grid, since an editor may crop a mask, turn its axes or save it as floats."""
+    length = count_frames(path)
+    masks = (read_mask(path, frame if length > 1 else None, known) for frame in range(length))
+    return np.stack([align(mask.codes, mask.grid, scan, path) for mask in masks])

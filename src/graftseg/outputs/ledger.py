@@ -1,0 +1,153 @@
+"""The record of one `predict` in its folder, kept so that a run that is killed loses only the scan in hand."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from graftseg.datasets.predictions import PREVIEWS, REPLACED
+from graftseg.outputs.files import Outputs
+from graftseg.outputs.manifest import MANIFEST, Manifest, Outcome, Step, writing_to
+from graftseg.outputs.volumes import VOLUMES, volumes_csv
+from graftseg.runtime.errors import DataError, GraftsegError
+from graftseg.runtime.files import PARTIAL, write_whole
+
+
+class Ledger:
+    """Outputs go by their names in the folder. `earlier` are those of earlier runs that this one has not come to.
+
+    Each member of a team has a copy of the leader's, with its own number as `member`.
+    """
+
+    def __init__(self, outputs: Outputs) -> None:
+        before = Manifest.read(outputs.folder)
+        self.outputs, self.has_manifest, self.member = outputs, before is not None, 0
+        before = before or Manifest(cases=())
+        self.cases: list[Outcome] = []
+        self.earlier, self._begun, self._volumes_sha256 = before.masks, set(before.begun), before.volumes_sha256
+        self._checksums = {pair for each in self.earlier.values() for pair in each.checksums.items()}
+        self._checksums -= {(each.output, each.sha256) for each in self.earlier.values() if each.is_edited}
+        self._checksums |= {(VOLUMES, before.volumes_sha256)} if before.volumes_sha256 else set()
+        self._pending: dict[str, None] = {}
+
+    def may_replace(self, name: str) -> bool:
+        """Only what `predict` itself wrote, and not once somebody has corrected it."""
+        if not self._exists(name) or name in self._begun:
+            return True
+        if name == MANIFEST:
+            return self.has_manifest
+        return (name, self._checksum(name)) in self._checksums
+
+    def is_edited(self, outcome: Outcome) -> bool:
+        """Whether somebody has corrected this outcome's mask. It then stays theirs until they remove it."""
+        name = outcome.output
+        if not name or not self._exists(name) or name in self._begun:
+            return False
+        return outcome.is_edited or self._checksum(name) not in (outcome.sha256, None)
+
+    def corrected(self, name: str) -> Outcome | None:
+        """The earlier outcome under this name, if somebody has corrected its mask."""
+        earlier = self.earlier.get(name)
+        return earlier if earlier and self.is_edited(earlier) else None
+
+    def finished(self, asked: Sequence[str], fingerprint: str | None) -> Outcome | None:
+        """The outcome of an earlier run that did the very same work, if the outputs that are `asked` are there."""
+        name, *extras = asked
+        earlier = self.earlier.get(name)
+        if not (earlier and fingerprint and earlier.fingerprint == fingerprint):
+            return None
+        is_there = self._begun.isdisjoint(earlier.checksums) and self._exists(name)
+        missing = set(extras) - self._own_extras(earlier)
+        return earlier if is_there and not any(map(self.may_replace, missing)) else None
+
+    def _own_extras(self, outcome: Outcome) -> set[str]:
+        """A scan's masks in several formats have their extras under the same names. The last one written has them."""
+        return {name for name, sha256 in outcome.extras.items() if self._checksum(name) == sha256}
+
+    def open(self, names: Iterable[str]) -> None:
+        self._pending = dict.fromkeys(names)
+        folders = (self.outputs.folder, self.outputs.folder / PREVIEWS) if self._begun else ()
+        for partial in (path for folder in folders for path in folder.glob(f".*{PARTIAL}")):
+            with suppress(OSError):
+                (shutil.rmtree if partial.is_dir() else os.unlink)(partial)
+        self._write()
+
+    def set_aside(self, outcomes: Sequence[Outcome]) -> str:
+        """Move these earlier outputs into a new folder, with a manifest of their own. Returns its name."""
+        folder = self.outputs.folder
+        aside = next(name for number in itertools.count(1) if not self._exists(name := f"{REPLACED}/{number}"))
+        Manifest(cases=tuple(outcomes)).write(folder / aside)
+        with writing_to(folder):
+            for outcome in outcomes:
+                for name in filter(self._exists, (str(outcome.output), *self._own_extras(outcome))):
+                    (folder / aside / name).parent.mkdir(exist_ok=True)
+                    (folder / name).rename(folder / aside / name)
+                del self.earlier[str(outcome.output)]
+        return aside
+
+    def begin(self, name: str) -> None:
+        """From here on the output is ours, in whichever state a kill leaves it."""
+        if not self.may_replace(name):
+            raise DataError(f"{self.outputs.folder / name}: changed while `predict` ran, so it is kept. Move it away.")
+        self._begun.add(name)
+        Step(name=name).append(self.outputs.folder, self.member)
+
+    def finish(self, names: Sequence[str], outcome: Outcome) -> None:
+        """`names` are all that an input may have outputs under, its mask's first."""
+        earlier = self.earlier.get(names[0])
+        for name in {names[0], *(self._own_extras(earlier) if earlier else ()), *self._begun.intersection(names)}:
+            if name not in outcome.checksums and self._exists(name) and self.may_replace(name):
+                self.outputs.remove(name)  # it would pass for this run's
+        Step(name=names[0], outcome=outcome).append(self.outputs.folder, self.member)
+        self.note(names, outcome)
+
+    def note(self, names: Sequence[str], outcome: Outcome) -> None:
+        """An input that is finished, by this member of a team or by another."""
+        self.cases.append(outcome)
+        self.earlier.pop(names[0], None)
+        self._begun.difference_update(names)
+        self._pending.pop(names[0], None)
+
+    def update_edited(self, update: Callable[[Outcome], Outcome]) -> None:
+        """Apply `update` to each outcome whose mask somebody has corrected, whether of this run or an earlier one."""
+        self.cases = [update(each) if self.is_edited(each) else each for each in self.cases]
+        self.earlier = {name: update(each) if self.is_edited(each) else each for name, each in self.earlier.items()}
+
+    def close(self) -> None:
+        folder = self.outputs.folder
+        self.earlier = {name: outcome for name, outcome in self.earlier.items() if self._exists(name)}
+        content, was_begun = volumes_csv([*self.cases, *self.earlier.values()]), VOLUMES in self._begun
+        try:
+            self.begin(VOLUMES)
+            if content:
+                write_whole(content, folder / VOLUMES)
+            else:
+                self.outputs.remove(VOLUMES)
+            self._volumes_sha256 = self.outputs.checksum(VOLUMES) if content else None
+            self._begun.discard(VOLUMES)
+        except DataError as error:
+            if not was_begun:  # it is as it was, and whoever has it open may yet save it
+                self._begun.discard(VOLUMES)
+            raise GraftsegError(f"{error} The masks are kept: close it, or make room, and run again.") from error
+        finally:
+            self._write()
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(self.outputs.folder / name)  # noqa: PTH110 (never raises)
+
+    def _checksum(self, name: str) -> str | None:
+        """None where it is missing, or cannot be read."""
+        try:
+            return self.outputs.checksum(name)
+        except OSError:
+            return None
+
+    def _write(self) -> None:
+        Manifest(
+            cases=tuple(self.cases),
+            earlier=tuple(self.earlier.values()),
+            pending=tuple(self._pending),
+            begun=tuple(sorted(self._begun)),
+            volumes_sha256=self._volumes_sha256,
+        ).write(self.outputs.folder)

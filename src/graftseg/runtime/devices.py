@@ -1,0 +1,85 @@
+"""Where the work runs, and at what precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from graftseg.runtime.errors import GraftsegError
+from graftseg.runtime.processes import ALONE, Team
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+    team: Team = ALONE
+
+    @classmethod
+    def choose(cls, device: str | None = None, threads: int | None = None, team: Team = ALONE) -> Compute:
+        """CUDA where there is one, else the CPU; bf16 wherever the hardware has instructions for it.
+
+        The members of a team that share a machine get a card each, and equal shares of its cores.
+        """
+        if threads is not None and threads < 1:
+            raise GraftsegError(f"--threads is {threads}. Give 1 or more.")
+        chosen = _device(device)
+        if chosen.type == "cuda" and team.size > 1:
+            if chosen.index is not None:
+                raise GraftsegError("Under torchrun each process takes a card. Choose them with CUDA_VISIBLE_DEVICES.")
+            chosen = _device(f"cuda:{team.local_rank}")
+            torch.cuda.set_device(chosen)
+        team.connect(chosen.type == "cuda")
+        if chosen.type == "cuda":
+            bf16 = torch.cuda.get_device_capability(chosen)[0] >= 8
+        else:
+            bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        threads = threads or max(allowed_cores() // team.neighbours, 1)
+        return cls(chosen, torch.bfloat16 if bf16 else torch.float32, threads, team)
+
+    @property
+    def card_bytes(self) -> int:
+        """A GPU's memory, and 0 for a processor."""
+        return int(torch.cuda.get_device_properties(self.device).total_memory) if self.device.type == "cuda" else 0
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Apply the thread count, and give the calling program its own, and its random state, back afterwards."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+                yield
+        finally:
+            torch.set_num_threads(before)
+
+    def __str__(self) -> str:
+        where = f"{self.threads} CPU threads" if self.device.type == "cpu" else str(self.device)
+        members = f"{self.team.size} processes, each with " if self.team.size > 1 else ""
+        return f"{members}{where}, {str(self.dtype).removeprefix('torch.')}"
+
+
+def allowed_cores() -> int:
+    """The cores that this process may use. A container's quota counts: more threads only wait."""
+    cores = os.process_cpu_count() or 1
+    quota, period = _CPU_QUOTA.read_text().split() if _CPU_QUOTA.exists() else ("max", "")
+    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+
+
+def _device(name: str | None) -> torch.device:
+    if name in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    choices = ["cpu", *(["cuda"] if cards else []), *cards]
+    if name not in choices:
+        raise GraftsegError(f"There is no device '{name}' here. Choose from: {', '.join(choices)}.")
+    return torch.device(name)

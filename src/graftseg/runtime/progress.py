@@ -1,0 +1,62 @@
+"""What long work tells the user: a bar on a terminal, plain lines elsewhere, both on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from graftseg.runtime.terminal import escaping_output, printable, unescaped
+
+Update = Callable[[float, str], None]
+"""Takes the share of the work that is done, from 0 to 1, and a short status."""
+
+_LINE_EVERY_S = 15
+
+
+class Progress:
+    def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
+
+    def say(self, *lines: str) -> None:
+        if not self.quiet:
+            print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def task(self, title: str) -> Iterator[Update]:
+        started = time.monotonic()
+
+        def describe(done: float, status: str) -> str:
+            left = timedelta(seconds=round((time.monotonic() - started) * (1 - done) / max(done, 1e-6)))
+            return f"{done:4.0%}  {left if done else '?'} left  {status}"
+
+        with (self._lines if self.quiet or not sys.stderr.isatty() else self._bar)(title) as show:
+            yield lambda done, status: show(done, describe(done, status))
+
+    @contextmanager
+    def _lines(self, title: str) -> Iterator[Update]:
+        last = time.monotonic()
+
+        def show(_: float, text: str) -> None:
+            nonlocal last
+            if time.monotonic() - last >= _LINE_EVERY_S:
+                last = time.monotonic()
+                self.say(f"{title} {text}")
+
+        yield show
+
+    @contextmanager
+    def _bar(self, title: str) -> Iterator[Update]:
+        from rich import progress
+        from rich.console import Console
+
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.fields[text]}", markup=False),
+        )
+        console = Console(file=unescaped(sys.stderr))
+        bar = progress.Progress(*columns, console=console, transient=True, refresh_per_second=2)
+        with bar, escaping_output():  # the bar puts streams of its own in place while it shows
+            task = bar.add_task(printable(title), total=1, text="")
+            yield lambda done, text: bar.update(task, completed=done, text=printable(text))

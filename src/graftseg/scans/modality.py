@@ -1,0 +1,46 @@
+"""What a scan's values and spacing show: whether it is CT, and along which axis it was acquired."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.scans.scan import Scan
+
+THICK = 2.0  # slices this much thicker than their pixels show how the scan was acquired
+
+
+def acquired_axis(scan: Scan) -> int:
+    """The axis across which a scan was acquired: that of its thick slices, or else the axial one."""
+    if 1 in scan.geometry.shape:
+        return scan.geometry.shape.index(1)
+    spacing = scan.geometry.spacing_mm
+    return int(np.argmax(spacing)) if max(spacing) >= THICK * sorted(spacing)[1] else 0
+
+
+def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float32]:
+    """A fixed, even sample of the values: enough for percentiles at any size of scan."""
+    flat = values.reshape(-1)
+    if len(flat) <= count:
+        return flat
+    # Steps of the golden ratio (times 2**32, wrapping) never fall into step with the rows.
+    return flat.take((np.arange(count, dtype=np.uint32) * 2654435769).astype(np.int64) * len(flat) >> 32)
+
+
+def is_hounsfield(scan: Scan, channel: int = 0) -> bool:
+    """Whether a channel is CT in Hounsfield units: by the header if that names a modality, and else by the values."""
+    if scan.is_picture or scan.modality not in (None, "CT"):
+        return False
+    values = scan.pixels[channel]
+    return bool(values.min() < 0 and not _lacks_intercept(values)) if scan.modality else looks_like_hounsfield(values)
+
+
+def looks_like_hounsfield(channel: NDArray[np.float32]) -> bool:
+    """Air and fat lie well below zero, and tissue just above it."""
+    values = sample(channel)
+    is_spread = (values < -40).mean() > 0.02 and (np.abs(values - 40) < 160).mean() > 0.02
+    return bool(is_spread and not _lacks_intercept(values))
+
+
+def _lacks_intercept(channel: NDArray[np.float32]) -> bool:
+    """Tissue then lies about 1024 too high, and only the padding is below zero."""
+    values = sample(channel)
+    return bool((np.abs(values - 1040) < 160).mean() > 0.1 and (np.abs(values + 550) < 500).mean() < 0.002)

@@ -1,0 +1,137 @@
+"""An expert's merged network as an ONNX graph, for any batch and any size of image."""
+
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from graftseg.config.plan import View
+from graftseg.networks.segmenter import STRIDE, Segmenter
+from graftseg.runtime.errors import GraftsegError
+from graftseg.sharing.onnx.steps import WEIGHTS_KEY
+from graftseg.sharing.validation import trial
+from graftseg.store.folder import Snapshot
+from graftseg.store.records import Expert
+
+if TYPE_CHECKING:
+    from onnx import FunctionProto, ModelProto
+
+_OPSET = 18
+_DOMAIN = "graftseg"
+
+
+class _Tile(nn.Module):
+    """Images (batch, planes, H, W) and their places (H / 16, W / 16, 2) to logits (batch, heads, H, W)."""
+
+    def __init__(self, network: Segmenter, view: View) -> None:
+        super().__init__()
+        self.network = network
+        self.run = network.in_a_row if view.sharing_mm else network.forward
+
+    def forward(self, images: Tensor, places: Tensor) -> Tensor:
+        return self.run(images, places.expand(images.shape[0], -1, -1, -1))
+
+
+class _Chances(nn.Module):
+    """Images (batch, planes, H, W) and their box to chances (batch, heads, H, W), averaged over the mirrorings.
+
+    The box (4,) is their top, left, bottom and right, as shares of the whole slice.
+    """
+
+    def __init__(self, view: View, heads: int) -> None:
+        super().__init__()
+        self.flips, self.heads = view.flips, heads
+
+    def forward(self, images: Tensor, box: Tensor) -> Tensor:
+        counts = (side // STRIDE for side in images.shape[2:])
+        y, x = (box[i] + (box[i + 2] - box[i]) * (torch.arange(n) + 0.5) / n for i, n in enumerate(counts))
+        places = torch.stack(torch.meshgrid(y, x, indexing="ij")[::-1], -1) * 2 - 1
+        shown = torch.cat([_flipped(images, axes) for axes in self.flips])
+        shape = shown.shape[0], self.heads, *shown.shape[2:]
+        logits = torch.onnx.ops.symbolic(
+            f"{_DOMAIN}::tiled", (shown, places), dtype=shown.dtype, shape=shape, version=1
+        )
+        logits = logits.unflatten(0, (len(self.flips), -1))
+        return torch.stack([_flipped(logits[i], axes) for i, axes in enumerate(self.flips)]).mean(0).sigmoid()
+
+
+def _flipped(images: Tensor, axes: Sequence[int]) -> Tensor:
+    return images.flip([axis % 4 for axis in axes]) if axes else images
+
+
+def check_exportable(expert: Expert) -> None:
+    if expert.recipe.gate or expert.recipe.draws_slabs:
+        cause = "a gate, which keeps its updates from being merged" if expert.recipe.gate else "a Swin backbone"
+        raise GraftsegError(
+            f"'{expert.name}' cannot be exported to ONNX, since its recipe '{expert.recipe.name}' has {cause}. "
+            "Export it with --format graft, or learn it with the default recipe."
+        )
+    if not find_spec("onnxscript"):
+        raise GraftsegError("--format onnx needs the package onnxscript. Install it with: pip install onnxscript")
+
+
+def graph(expert: Expert, model: Snapshot) -> bytes:
+    import onnx.inliner
+
+    from graftseg.sharing.onnx import tiling as onnx_tiling
+
+    view = expert.plan.view
+    images, sides = torch.zeros(5, view.channels * len(view.context_mm), 3 * STRIDE, 4 * STRIDE), (0, 2, 3)
+    with trial(model) as library:
+        tile = _Tile(library.network(expert), view)
+        network = _exported(tile, images=(images, sides), places=(torch.zeros(3, 4, 2), (0, 1)))
+    whole = _exported(_Chances(view, len(expert.heads)), images=(images, sides), box=(torch.tensor([0.0, 0, 1, 1]), ()))
+    tiling = onnx_tiling.tiled, onnx_tiling.span, onnx_tiling.tile_count
+    whole.functions.extend([*(each.to_function_proto() for each in tiling), _as_function(network, "tile")])
+    whole = onnx.inliner.inline_local_functions(whole)
+    whole.ClearField("opset_import")
+    whole.opset_import.append(onnx.helper.make_opsetid("", _OPSET))
+    for value in (whole.graph.input[0], whole.graph.output[0]):
+        for axis, name in zip(sides, ("batch", "height", "width"), strict=True):
+            value.type.tensor_type.shape.dim[axis].dim_param = name
+    onnx.helper.set_model_props(whole, {WEIGHTS_KEY: expert.weights.sha256})
+    return bytes(whole.SerializeToString())
+
+
+def _exported(module: nn.Module, **inputs: tuple[Tensor, Sequence[int]]) -> ModelProto:
+    """`inputs` have an example, and the axes whose length may vary."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            module.eval(),
+            tuple(example for example, _ in inputs.values()),
+            input_names=list(inputs),
+            output_names=["chances"],
+            dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _, axes in inputs.values()],
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    assert program
+    ClearMetadataAndDocStringPass()(program.model)  # the exporter notes the path of each line of source
+    return program.model_proto
+
+
+def _as_function(model: ModelProto, name: str) -> FunctionProto:
+    from onnx import helper
+
+    body = model.graph
+    constants = [helper.make_node("Constant", [], [each.name], value=each) for each in body.initializer]
+    inputs, outputs = ([value.name for value in values] for values in (body.input, body.output))
+    return helper.make_function(_DOMAIN, name, inputs, outputs, [*constants, *body.node], model.opset_import)
+
+
+def graph_weights(path: Path) -> str | None:
+    """The checksum of the weights that a graph was exported from. None for any other file."""
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+    try:
+        entries = onnx.load_model_from_string(path.read_bytes()).metadata_props
+    except DecodeError:
+        return None
+    return next((entry.value for entry in entries if entry.key == WEIGHTS_KEY), None)

@@ -1,0 +1,158 @@
+"""What has to be done before and after an expert's ONNX graph: its numbers, and the steps in words."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from graftseg.labels.hierarchy import ancestors, within
+from graftseg.networks.segmenter import IN_A_ROW
+from graftseg.postprocessing.cleanup import SURE, known_single
+from graftseg.postprocessing.thresholding import Ranking
+from graftseg.store.records import Expert
+
+FORMAT = 1
+WEIGHTS_KEY = "weights_sha256"
+"""In the steps and in the graph's metadata, this says which expert they belong to."""
+
+_PICTURE = {
+    "read": "Take the picture as float32 (channels, 1, rows, columns), upright as a viewer shows it, in R, G, B order. "
+    "It is one slice. Repeat grey, or average the colours, to get one channel for each of `windows`. Cut off any "
+    "black or white padding that the training images did not have, and pad the result back at the end.",
+    "size": "Multiply rows and columns by `side_px` / sqrt(rows * columns), and round each to the nearest multiple of "
+    "16, at least 16. That is the working size.",
+}
+_VOLUME = {
+    "read": "Take the scan as float32 (channels, Z, Y, X), in Hounsfield units if it is CT. Permute and flip its axes, "
+    "with no resampling, so that Z runs to superior, Y to posterior and X to the patient's left. Cut it into slices "
+    "across `slice_axis` (0 is Z), keeping the other axes in order. If that is null, take the first axis of length 1, "
+    "or else the one whose spacing is at least twice both others, or else Z. The gap is the spacing along it.",
+    "size": "Multiply a slice's rows and columns by their spacing / `pixel_mm`, and round each to the nearest multiple "
+    "of 16, at least 16. That is the working size.",
+}
+_OWN_WINDOW = (
+    "Where a channel's entry in `windows` is null, measure one over the whole scan: for each channel of a volume, "
+    "and for all the colours of a picture together. Leave out the values that equal the lowest, and take the "
+    "percentiles 0.5 and 99.5 of the rest as p and q. Then low = max(lowest, 2 * p - q) and high = highest; centre and "
+    "spread are the mean and standard deviation of the rest, clipped to p..q."
+)
+_NORMALISE = (
+    "Clip each channel to its window's low..high. Resize every slice to the working size, bilinear with "
+    "antialiasing, as Pillow's BILINEAR does. Then x becomes 3 * asinh((x - centre) / (3 * spread))."
+)
+_RUN = (
+    "The planes for slice i are, channel by channel, the slices i + round(mm / gap) for each mm in `context_mm`, with "
+    "the first or last slice for those beyond the ends. Give the graph `images`, and `box` = [0, 0, 1, 1]. "
+    "It cuts large images into tiles itself."
+)
+_LOCATE = (
+    "First run only the slices n // 2, n // 2 + n and so on, where n = round(`locating.gap_mm` / gap), at least 1 and "
+    "at most their count. Run them one by one, with their sides times `locating.zoom`, to the nearest multiple of 16. "
+    "Resize them, and the logits of their chances back, as in the step `resize`. "
+    "Apply the steps `label` and `clean` to those, at the working size. If a structure in "
+    "`locating.frame` was not found, go on with whole slices. Otherwise take the box around those structures' members "
+    "and all heads that are a `single_piece`. {} To widen rows or columns, add 32, raise that to "
+    "`locating.window_px`, round up to a multiple of 16, and centre it, moved or cut to stay within the slice. From "
+    "here on, give the graph only that crop, with its `box`; chances outside it are 0."
+)
+_FIXED = "Widen its rows and columns, and use them for every slice."
+_FOLLOWING = (
+    "Only the slices less than 2 * n from those in the box are drawn. For slice i, take number i // n of the "
+    "first run, or the nearest within the box, and widen the rows and columns of all labels in it and its two "
+    "neighbours, or those of the box if there are none."
+)
+_LEVEL = (
+    "If the first run found `levelled_by`, subtract from each channel of the working slices its median within that "
+    "structure's members."
+)
+_SWEEP = (
+    "Run every k-th slice and the last, where k = max(1, floor(`step_mm` / gap)). Average their chances along the "
+    "scan by a Gaussian of sigma = `smoothing_mm` / (k * gap), reaching floor(2 * sigma) to each side, with the "
+    "weights that fall inside summing to 1. Interpolate linearly for the slices between."
+)
+_SHARE = (
+    "The graph takes a batch for neighbouring slices, and shares work among them. If k * gap is at most `sharing_mm`, "
+    f"cut each run of slices with the same crop into batches of {IN_A_ROW}, from its start. "
+    "Otherwise run them one by one."
+)
+_RESIZE = "Resize the chances to the slice's own rows and columns, bilinear between pixel centres, not antialiased."
+_LABEL = (
+    "A pixel is background unless its highest chance, or the sum of those of the `outermost` heads, passes "
+    "`threshold`. It then goes to the head with the highest score: its chance, plus its `rank` if that chance passes "
+    "`threshold`."
+)
+_CLEAN = (
+    "For each head that is a `single_piece`, deepest in `inside` first, find the connected pieces of its `members` in "
+    "the whole scan; corners connect. A piece under half of the largest goes to the first head in `inside`, or else "
+    "to the background. Where the head is not `known_single`, a piece stays if its chance anywhere passes "
+    f"{SURE}, since it could be a second lesion."
+)
+_CHECKS = (
+    "These steps are for a scan of the expert's kind, oriented as its header says, that holds all of the organs. "
+    "`predict` checks that, and the graph cannot: in a part of a scan, it may find organs that lie outside."
+)
+_WRITE = "Replace each head by its `label`, and turn the axes back to the input's."
+
+
+def steps(expert: Expert) -> dict[str, Any]:
+    """As values that JSON can hold. Only the steps that this expert needs are listed, in their order."""
+    view, names = expert.plan.view, [head.name for head in expert.heads]
+    is_whole = all(head.single_piece for head in expert.heads)
+    locating = view.locating if view.locating and (view.locating.frame or is_whole) else None
+    described = {
+        **(_PICTURE if view.is_for_pictures else _VOLUME),
+        "window": None in view.windows and _OWN_WINDOW,
+        "normalise": _NORMALISE,
+        "run": _RUN,
+        "locate": locating and _LOCATE.format(_FOLLOWING if locating.follows else _FIXED),
+        "level": locating and view.levelled_by and _LEVEL,
+        "sweep": not view.is_for_pictures and _SWEEP,
+        "share": view.sharing_mm and _SHARE,
+        "resize": _RESIZE,
+        "label": _LABEL,
+        "clean": any(head.single_piece for head in expert.heads) and _CLEAN,
+        "write": _WRITE,
+    }
+    planes = view.channels * len(view.context_mm)
+    numbers = {"windows", "slice_axis", "pixel_mm", "side_px", "context_mm", "step_mm", "smoothing_mm", "threshold"}
+    return {
+        "format": FORMAT,
+        WEIGHTS_KEY: expert.weights.sha256,
+        "limits": _CHECKS,
+        "inputs": {
+            "images": f"float32 (batch, {planes}, height, width); sides are multiples of 16",
+            "box": "float32 (4): the images' top, left, bottom and right, as shares of the whole slice",
+        },
+        "outputs": {"chances": f"float32 (batch, {len(names)}, height, width), from 0 to 1, in the order of `heads`"},
+        "steps": {name: text for name, text in described.items() if text},
+        **view.model_dump(mode="json", include=numbers | {"levelled_by", "sharing_mm"}),
+        "locating": locating and locating.model_dump(mode="json") | {"frame": list(locating.frame or names)},
+        "heads": _heads(expert),
+    }
+
+
+def described_weights(path: Path) -> object:
+    """The checksum of the weights that a file of steps is for. None for any other file."""
+    try:
+        return json.loads(path.read_bytes())[WEIGHTS_KEY]
+    except ValueError, KeyError, TypeError, RecursionError:
+        return None
+
+
+def _heads(expert: Expert) -> list[dict[str, Any]]:
+    """`members` are a head and those inside it. A guide is not put out, so it has the label of what is around it."""
+    names, parents = [head.name for head in expert.heads], expert.parents
+    values = {structure.name: structure.value for structure in expert.structures}
+    ranking = Ranking.of(expert.heads, parents, expert.plan.view.threshold)
+    return [
+        {
+            "name": head.name,
+            "label": next((values[n] for n in (head.name, *ancestors(head.name, parents)) if n in values), 0),
+            "rank": rank,
+            "outermost": is_outermost,
+            "single_piece": head.single_piece,
+            "known_single": head.name in known_single(expert.heads, parents),
+            "inside": [outer for outer in ancestors(head.name, parents) if outer in names],
+            "members": [name for name, is_in in zip(names, within(head.name, names, parents), strict=True) if is_in],
+        }
+        for head, rank, is_outermost in zip(expert.heads, ranking.ranks, ranking.outermost, strict=True)
+    ]

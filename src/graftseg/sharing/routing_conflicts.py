@@ -1,0 +1,49 @@
+"""Whether an older family would take an imported expert's scans. None of those is at hand, so its supports stand in."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from graftseg.labels.names import name_key
+from graftseg.networks.cache import Library
+from graftseg.sharing.card import modality
+from graftseg.store.records import Expert
+from graftseg.transforms.preprocessing import reads_alike
+
+_WORTH_SAYING = 0.1
+
+
+def warnings(expert: Expert, library: Library) -> list[str]:
+    """One for each family that would, or that might, where the two are routed by different features."""
+    found: dict[str, tuple[float, str]] = {}
+    for older in library.model.experts:
+        if older.family == expert.family or not reads_alike(older.plan.view, expert.plan.view):
+            continue
+        share = _accepted_share(expert, older, library)
+        if share is None and modality(older) == modality(expert):
+            found.setdefault(older.family, (0, "may accept some of its scans"))
+        elif share and share >= _WORTH_SAYING:
+            verdict = share, f"would accept about {share:.0%} of its scans"
+            found[older.family] = max(verdict, found.get(older.family, verdict))
+    return [_warning(expert, library.model.family(family), verdict) for family, (_, verdict) in found.items()]
+
+
+def _warning(expert: Expert, family: Sequence[Expert], verdict: str) -> str:
+    known = {name_key(structure.name) for each in family for structure in each.structures}
+    remedy = (
+        "forget that family's experts, which have all of its structures"
+        if all(name_key(structure.name) in known for structure in expert.structures)
+        else f"forget it, and import it with --extends {family[0].name} to add its structures to that family's maps"
+    )
+    return (
+        f"Family '{family[0].family}' is older, and {verdict}. Those stay with that family. "
+        f"To run '{expert.name}' on them, predict with --expert {expert.name}. Or {remedy}."
+    )
+
+
+def _accepted_share(expert: Expert, older: Expert, library: Library) -> float | None:
+    """None where their features cannot be compared."""
+    distances = library.supports(expert).distances_from(library.supports(older))
+    if not distances or math.isnan(distances[0].own):
+        return None
+    return fmean(distance.ratio <= 1 for distance in distances)

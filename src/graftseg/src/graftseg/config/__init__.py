@@ -1,0 +1,1 @@
+"""Recipes, plans, budgets and a user's overrides, as validated schemas."""

@@ -1,0 +1,1 @@
+"""Scoring a model, or a folder of masks, against labelled data."""

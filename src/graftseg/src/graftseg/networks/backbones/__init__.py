@@ -1,0 +1,1 @@
+"""Pretrained backbones: their layers, their checkpoints, and their files in a model."""

@@ -1,0 +1,1 @@
+"""Predicting for many files, and what that leaves in the output folder: masks, manifest and tables."""

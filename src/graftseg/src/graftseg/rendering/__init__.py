@@ -1,0 +1,1 @@
+"""Preview images, made from arrays."""

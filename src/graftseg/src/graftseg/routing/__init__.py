@@ -1,0 +1,1 @@
+"""Which experts take a scan, and which family a new expert joins."""

@@ -1,0 +1,1 @@
+"""Errors, progress, devices, processes and safe file access. Only `devices` imports torch."""

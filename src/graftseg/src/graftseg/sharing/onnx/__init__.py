@@ -1,0 +1,1 @@
+"""Exporting an expert for ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Loss functions. An objective combines them."""

@@ -1,0 +1,1 @@
+"""From scans to network inputs: preprocessing, sampling and augmentation."""

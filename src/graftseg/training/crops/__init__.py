@@ -1,1 +1,0 @@
-"""From cases to batches: the cache, what is sampled, and how it is changed."""

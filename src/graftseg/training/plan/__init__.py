@@ -1,1 +1,0 @@
-"""From what the cases show to the plan."""

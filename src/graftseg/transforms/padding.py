@@ -1,0 +1,74 @@
+"""Blank borders around a 2D image. Images are scaled by their area, so a wide border would shrink what they show."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graftseg.labels.boxes import Box
+from graftseg.scans import Geometry, Scan
+
+_COMPRESSION_NOISE = 0.04  # of the range of values
+_STRAIGHT = 0.4  # of a side of the box, filled
+_MUCH_SMALLER = 0.7  # of the usual share
+_MOSTLY_BLANK = 0.52
+_LEAST_SIDE_PX = 16
+
+
+def content_box(scan: Scan, usual_share: float | None) -> Box | None:
+    """The part of an image to segment, if it fills much less of it than the training images did. Else None.
+
+    Where their `usual_share` is not known, a border counts as padding if it has straight inner edges, and takes
+    about half of the image or more.
+    """
+    found = _content(scan) if scan.is_picture else None
+    if found is None:
+        return None
+    (start, stop, is_straight), shape = found, np.array(scan.geometry.shape[1:])
+    share = (stop - start).prod() / shape.prod()
+    if share > (_MUCH_SMALLER * usual_share if usual_share else _MOSTLY_BLANK * is_straight):
+        return None
+    if usual_share and not (is_straight and usual_share > _MUCH_SMALLER):
+        size = np.minimum((stop - start) / usual_share**0.5, shape).astype(int)
+        start = ((start + stop - size) // 2).clip(0, shape - size)
+        stop = start + size
+    return slice(0, 1), *map(slice, start.tolist(), stop.tolist(), strict=True)
+
+
+def content_share(scan: Scan) -> float:
+    """The share of an image that is not a blank border."""
+    found = _content(scan)
+    return float((found[1] - found[0]).prod() / scan.pixels[0].size) if found else 1.0
+
+
+def cropped(scan: Scan, box: Box) -> Scan:
+    """For the network alone: the crop cannot be written back to the input's grid."""
+    pixels = np.ascontiguousarray(scan.pixels[:, *box])
+    z, y, x = pixels.shape[1:]
+    return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine))
+
+
+def _content(scan: Scan) -> tuple[NDArray[np.intp], NDArray[np.intp], bool] | None:
+    """The corners of what is neither a black nor a white border, and whether its sides are straight."""
+    planes = scan.pixels[:, 0]
+    low, high = planes.min(), planes.max()
+    sides = planes[:, 0], planes[:, -1], planes[..., 0], planes[..., -1]
+    found = None
+    for tolerance in (0, _COMPRESSION_NOISE * (high - low)):
+        for blank in (low, high):
+            if not any(np.abs(side - blank).max() <= tolerance for side in sides):
+                continue
+            contrast = planes.max(0) - low if blank == low else high - planes.min(0)
+            filled = contrast > tolerance
+            # Compression leaves ripples in the border, beside its edge. They are faint on average.
+            rows, columns = (
+                np.flatnonzero(contrast.sum(axis) > tolerance * filled.any(1 - axis).sum()) for axis in (1, 0)
+            )
+            if min(len(rows), len(columns)) < _LEAST_SIDE_PX:
+                continue
+            start, stop = np.array([rows[0], columns[0]]), np.array([rows[-1], columns[-1]]) + 1
+            inner = filled[start[0] : stop[0], start[1] : stop[1]]
+            found = start, stop, bool(np.mean([each[[0, -1]].mean() for each in (inner, inner.T)]) > _STRAIGHT)
+            if found[2]:
+                return found
+    return found

@@ -1,0 +1,113 @@
+"""A scan as the network sees it: normalised slices at the plan's pixel size. Training uses the same code."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from graftseg.config.plan import View, Window
+from graftseg.runtime.errors import DataError
+from graftseg.scans import Scan
+from graftseg.scans.modality import acquired_axis, sample
+
+MAX_SLICE_PX = 8192
+"""The longest side of a slice at the plan's pixel size. Beyond it, the header's spacing is wrong."""
+
+_KNEE = 3.0  # values are linear to about this many spreads, then compressed: a hot spot is never cut off
+_CHUNK_VOXELS = 2**19
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """Where a scan's slices are: `count` of them across `axis`, `gap_mm` apart.
+
+    `native_px` is a slice's height and width in the scan's pixels, and `extent_px` in the plan's.
+    """
+
+    axis: int
+    count: int
+    gap_mm: float
+    native_px: tuple[int, int]
+    extent_px: tuple[float, float]
+
+    @classmethod
+    def of(cls, scan: Scan, view: View) -> Slicing:
+        axis = acquired_axis(scan) if view.slice_axis is None else view.slice_axis
+        count, height, width = np.moveaxis(scan.pixels[0], axis, 0).shape
+        spacing = list(scan.geometry.spacing_mm)
+        gap_mm = spacing.pop(axis)
+        pixel = view.pixel_mm or (height * width) ** 0.5 / (view.side_px or 1)
+        extent = height * spacing[0] / pixel, width * spacing[1] / pixel
+        if max(extent) > MAX_SLICE_PX:
+            raise DataError(
+                f"A scan of {scan.geometry} would give slices of {max(extent):.0f} pixels, and the limit is "
+                f"{MAX_SLICE_PX}. Check the spacing and its unit in the header."
+            )
+        return cls(axis, count, gap_mm, (height, width), extent)
+
+    def neighbours(self, index: int, view: View) -> list[int]:
+        """The slices shown with this one. The ends of the scan are repeated."""
+        return [min(max(index + round(mm / self.gap_mm), 0), self.count - 1) for mm in view.context_mm]
+
+
+def misfit(scan: Scan, view: View) -> str | None:
+    """Why an expert with this view cannot read the scan at all, if so."""
+    if scan.is_picture != view.is_for_pictures:
+        return "it takes pictures, not volumes" if view.is_for_pictures else "it takes volumes, not pictures"
+    channels = {len(scan.pixels), view.channels}
+    if len(channels) > 1 and not (scan.is_picture and channels == {1, 3}):
+        return f"it takes {view.channels} channel(s), not {len(scan.pixels)}"
+    return None
+
+
+def reads_alike(view: View, other: View) -> bool:
+    """Whether experts with these views can read the same scans."""
+    channels = {view.channels, other.channels}
+    is_alike = len(channels) == 1 or (view.is_for_pictures and channels == {1, 3})
+    return is_alike and view.is_for_pictures == other.is_for_pictures
+
+
+def own_window(values: NDArray[np.float32]) -> Window:
+    """A scan's own scale. Its lowest value is left out, since padding would drag the statistics."""
+    picked = sample(values).astype(np.float64)
+    low, high = float(values.min()), float(values.max())
+    if (picked > picked.min()).any():
+        inside = picked[picked > picked.min()]
+        bounds = np.percentile(inside, [0.5, 99.5])
+        low = max(low, 2 * bounds[0] - bounds[1])
+        picked = inside.clip(*bounds)
+    return Window(low=low, high=high, centre=picked.mean(), spread=picked.std() or (high - low) or 1.0)
+
+
+def normalised(scan: Scan, view: View, axis: int, size_px: tuple[int, int], indices: list[int] | None = None) -> Tensor:
+    """(slices, channels, *size_px), from all slices across `axis` or those at `indices`."""
+    pixels = scan.pixels
+    if scan.is_picture and len(pixels) == 3 and view.channels == 1:
+        pixels = pixels.mean(0, keepdims=True)
+    if scan.is_picture and len(pixels) in (1, 3):  # colours keep their balance
+        windows = [view.windows[0] or own_window(pixels)] * len(pixels)
+    else:
+        windows = [fixed or own_window(channel) for fixed, channel in zip(view.windows, pixels, strict=True)]
+    low, high, centre, spread = torch.tensor(
+        [[window.low, window.high, window.centre, window.spread] for window in windows]
+    ).T[..., None, None]
+    slices = torch.from_numpy(pixels).movedim(axis + 1, 0)
+    slices = slices if indices is None else slices[indices]
+    out = torch.empty(len(slices), len(pixels), *size_px)
+    step = max(1, _CHUNK_VOXELS // slices[0].numel())
+    for chunk, target in zip(slices.split(step), out.split(step), strict=True):
+        resized = F.interpolate(chunk.clamp(low, high), size_px, mode="bilinear", antialias=True)
+        torch.mul(_asinh(resized.sub_(centre).div_(spread * _KNEE)), _KNEE, out=target)
+    return out.expand(-1, view.channels, -1, -1)
+
+
+def _asinh(values: Tensor) -> Tensor:
+    """Torch's own uses no vector instructions, and takes five times as long."""
+    size = values.abs()
+    return size.hypot(size.new_ones(())).add_(size).log_().copysign_(values)
+
+
+SOFT_TISSUE = Window(low=-125, high=275, centre=20, spread=100)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from graftseg.datasets import Labels, Structure
+from graftseg.planning.shapes import enclosing, is_single_piece, measure
+from graftseg.training.hierarchy import share_inside
+from graftseg.transforms.label_codes import Coded
+
+STRUCTURES = [Structure(name, value, frozenset({value})) for value, name in ((5, "a"), (900, "b"))]
+
+
+def _shapes(*boxes):
+    values = np.zeros((20, 20, 20), np.uint16)
+    for value, box in boxes:
+        values[box] = value
+    return measure(Coded.of(Labels(values, None, (True, True)), STRUCTURES), (1, 1, 1))
+
+
+def test_a_box_is_measured_as_by_hand():
+    shape, absent = _shapes((5, np.s_[2:4, 2:5, 10:14]))
+    assert absent is None
+    assert (shape.voxels, shape.extent.tolist(), shape.faces.tolist()) == (24, [2, 3, 4], [24, 16, 12])
+    assert shape.centre == pytest.approx([-0.7, -0.65, 0.2])
+
+
+def test_a_structure_that_sometimes_scatters_is_never_cleaned():
+    whole = _shapes((5, np.s_[2:8, 2:8, 2:8]))[0]
+    scattered = _shapes((5, np.s_[2:8, 2:8, 2:8]), (5, np.s_[12:15, 12:15, 12:15]))[0]
+    assert is_single_piece([whole] * 9 + [None])
+    assert not is_single_piece([whole] * 19 + [scattered])
+    assert not is_single_piece([whole] * 5)
+
+
+def test_a_lesion_needs_many_cases_to_count_as_single():
+    lesions = [_shapes((5, np.s_[2:stop, 2:stop, 2:stop]))[0] for stop in (4, 8, 16)]
+    assert not is_single_piece(lesions * 10)
+    assert is_single_piece(lesions * 20)
+
+
+@pytest.mark.parametrize(
+    ("inner", "expected"),
+    [(np.s_[5:8, 5:8, 5:8], 0), (np.s_[3:13, 3:13, 3:13], None), (np.s_[14:17, 5:8, 5:8], None)],
+    ids=["a lesion", "a cavity in its wall", "a neighbour"],
+)
+def test_only_a_small_enclosed_structure_is_nested(inner, expected):
+    cases = [_shapes((5, np.s_[2:14, 2:14, 2:14]), (900, inner))]
+    assert (enclosing(cases, 1), enclosing(cases, 0)) == (expected, None)
+
+
+def test_a_hole_in_a_predicted_organ_counts_as_inside_it():
+    organ, lesion = np.zeros((2, 1, 12, 12), bool)
+    lesion[0, 4:6, 4:6] = True
+    organ[0, 1:10, 1:10] = ~lesion[0, 1:10, 1:10]
+    assert (share_inside(lesion, organ), share_inside(organ, lesion)) == (1, 0)
+
+
+def test_what_lies_in_a_wide_cavity_does_not_lie_in_the_wall():
+    wall, clot = np.zeros((2, 1, 14, 14), bool)
+    wall[0, 1:13, 1:13], wall[0, 3:11, 3:11], clot[0, 4:6, 4:6] = True, False, True
+    assert share_inside(clot, wall) == 0
