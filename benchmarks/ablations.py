@@ -15,7 +15,7 @@ from statistics import fmean
 
 from scipy.stats import spearmanr
 
-from graftseg.store.signs import Signs
+from graftseg.store.adaptation import QualityEstimates
 
 BOTH = "similarity = 0.05\ncontrast = 0.02\n"
 FIRST = {"style": "teaching = 0\n", "no-style": "teaching = 0\nstyle = 0\n"}
@@ -48,13 +48,13 @@ def tracking(folder: Path) -> dict[str, float]:
     """Spearman's correlation of each sign with Dice, over the structures of every run."""
     runs = [run for file in folder.glob("*/results.json") if (run := json.loads(file.read_text())).get("adaptation")]
     pairs = [
-        (Signs(**signs), run["target"]["structures"][name])
+        (QualityEstimates(**estimates), run["target"]["structures"][name])
         for run in runs
-        for name, signs in run["adaptation"]["signs"].items()
+        for name, estimates in run["adaptation"]["signs"].items()
     ]
     found = {"runs": len(runs)}
-    for sign in (*Signs.model_fields, "quality"):
-        values = [(getattr(signs, sign) or 0, dice) for signs, dice in pairs]
+    for sign in (*QualityEstimates.model_fields, "quality"):
+        values = [(getattr(estimates, sign) or 0, dice) for estimates, dice in pairs]
         found[sign] = round(float(spearmanr(values).statistic), 2)
     return found
 

@@ -10,7 +10,6 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,17 +17,18 @@ from torch.nn import functional as F
 
 import graftseg
 from graftseg.config.budget import Budget
-from graftseg.config.recipe import LossWeights
-from graftseg.networks.cache import Library
+from graftseg.config.training import LossWeights, ReadingSettings
+from graftseg.networks.cache import ModelCache
 from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
 from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
-from graftseg.training.learning import Lesson, learn
+from graftseg.training.cases import LabelledCases
+from graftseg.training.job import Request
 from graftseg.training.losses.segmentation import segmentation_loss
 from graftseg.training.objectives.supervised import Supervised
-from graftseg.training.reading import Reader
+from graftseg.training.pipeline import train_expert
 from graftseg.transforms.sampling import Batch
 
 _DISTILLATION = 10.0
@@ -70,11 +70,11 @@ class FineTuning(Supervised):
         maps = []
         hooks = [up.register_forward_hook(lambda *call: maps.append(call[-1].float())) for up in network.decoder.ups]
         with self.compute.autocast():
-            tokens = network.encode(batch.images, batch.places)
+            tokens = network.encode(batch.images, batch.coordinates)
             logits, _ = network.decode(batch.images, tokens)
         for hook in hooks:
             hook.remove()
-        return Seen(tokens[0].float(), maps, logits)
+        return Seen(torch.cat(tokens, 1).float(), maps, logits)
 
 
 class LwF(FineTuning):
@@ -84,8 +84,8 @@ class LwF(FineTuning):
         return _DISTILLATION * self.difference(student, self.seen(self.teacher, batch))
 
     def difference(self, student: Seen, teacher: Seen) -> Tensor:
-        chances = teacher.logits[:, self.old].sigmoid()
-        return segmentation_loss(student.logits[:, self.old], chances, torch.ones_like(chances), _SOFT)
+        probabilities = teacher.logits[:, self.old].sigmoid()
+        return segmentation_loss(student.logits[:, self.old], probabilities, torch.ones_like(probabilities), _SOFT)
 
 
 class ILT(LwF):
@@ -140,23 +140,23 @@ def learn_baseline(
     compute = Compute.choose(None, threads)
     heads = [structure.name in old for structure in graftseg.check(data).dataset.structures]
     objective = partial(BASELINES[baseline], old=torch.tensor(heads, device=compute.device))
-    lesson = Lesson(data, name, Budget(minutes, steps, time.monotonic()), None, None, first.name, {}, 0, objective)
     # `learn` would leave out the old structures, which no case labels. A baseline needs their heads.
-    keeping_all = patch.object(Reader, "with_labelled_structures", lambda reader, *_: reader)
-    with writing(model.folder) as writer, compute.in_use(), keeping_all:
-        expert = learn(lesson, Library(writer.model, compute), writer, Progress(quiet=False))
+    cases = LabelledCases.open(data, {}, ReadingSettings(), compute.threads)
+    budget = Budget(minutes, steps, time.monotonic())
+    request = Request(budget=budget, labelled=cases, name=name, replaces=first.name, objective=objective)
+    with writing(model.folder) as writer, compute.in_use():
+        expert = train_expert(request, ModelCache(writer.draft(), compute), writer, Progress())
 
     # The new labels cannot show how the old structures are cleaned up, or where they lie.
-    view = expert.plan.view.model_copy(update={"locating": None})
     changes = {
         "structures": tuple(old.get(structure.name, structure) for structure in expert.structures),
-        "plan": expert.plan.model_copy(update={"view": view}),
+        "plan": expert.plan.replace(inference=expert.plan.inference.replace(roi=None)),
         "family": name,
         "replaces": None,
         "acceptance": first.acceptance,
     }
     alone, source = model.folder.with_name("baseline"), Snapshot.open(model.folder)
-    whole = expert.model_copy(update=changes)
+    whole = expert.replace(**changes)
     with writing(alone) as writer:
         for file in whole.files:
             shelf, stem = Path(file.path).parent.name, Path(file.path).stem.rpartition("-")[0]

@@ -15,13 +15,14 @@ from safetensors.torch import load, save
 
 from graftseg import Model
 from graftseg.config.budget import Budget
-from graftseg.networks.cache import Library
+from graftseg.networks.cache import ModelCache
 from graftseg.runtime.devices import Compute
 from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
-from graftseg.training.learning import Lesson, learn
+from graftseg.training.job import Request
 from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.pipeline import train_expert
 
 ORDERS = ["acdc isic", "acdc covid", "acdc isic covid", "acdc covid isic"]
 
@@ -60,8 +61,9 @@ def learned(order: tuple[str, ...], is_stacked: bool) -> Path:
             return Supervised(network, *others)
 
         data, budget = given.data / order[-1] / "train", Budget(None, given.steps, time.monotonic())
-        lesson = Lesson(data, order[-1], budget, STACKED if is_stacked else None, None, None, {}, 0, objective)
-        learn(lesson, Library(writer.model, compute), writer, Progress(quiet=True))
+        recipe = STACKED if is_stacked else None
+        request = Request(budget=budget, labelled=data, name=order[-1], recipe=recipe, objective=objective)
+        train_expert(request, ModelCache(writer.draft(), compute), writer, Progress(quiet=True))
     if not is_stacked:
         hand_down(folder)
     return folder
@@ -73,7 +75,7 @@ def hand_down(folder: Path) -> None:
         model, experts = writer.model, []
         for expert in model.experts:
             weights = save(load(model.read(expert.weights)) | latest_updates(model))
-            experts.append(expert.revised(weights=writer.stage("experts", expert.name, ".safetensors", weights)))
+            experts.append(expert.replace(weights=writer.stage("experts", expert.name, ".safetensors", weights)))
         writer.keep_only(experts)
 
 

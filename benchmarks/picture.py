@@ -13,7 +13,7 @@ import graftseg
 from graftseg.demo import run_demo
 from graftseg.rendering.colours import legend_colour
 from graftseg.rendering.preview import annotate, outline, sheet
-from graftseg.rendering.slices import Sections
+from graftseg.rendering.slices import ScanSlices
 
 SCANS = {
     "heart_200_0000.nii.gz": "1. learned: hearts by MRI",
@@ -27,7 +27,7 @@ def picture(demo: Path) -> Image.Image:
     model, panels, colours = graftseg.Model(demo / "clinic", threads=1), [], {}
     for name, caption in SCANS.items():
         result = model.predict(demo / "inbox" / name)
-        sections = Sections(result.scan)
+        sections = ScanSlices(result.scan)
         index, size = sections.count // 3, sections.fitted(round(SIDE_PX * max(sections.aspect, 1)))
         plane = sections.plane(result.voxels, index)
         panel = sections.image(index, size, sections.window({index: plane > 0})).convert("RGB")

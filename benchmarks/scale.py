@@ -133,9 +133,7 @@ def with_strangers(folder: Path) -> None:
         for name in (f"other{number}" for number in range(19)):
             supports = save(own | {key: unrelated(own[key]) for key in ("supports", "slices")})
             changes = {"supports": writer.stage("experts", name, ".safetensors", supports)}
-            strangers.append(
-                expert.revised(name=name, family=name, acceptance=expert.acceptance.model_copy(update=changes))
-            )
+            strangers.append(expert.replace(name=name, family=name, acceptance=expert.acceptance.replace(**changes)))
         writer.commit(*strangers, expert)
 
 

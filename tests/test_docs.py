@@ -85,7 +85,7 @@ def test_the_example_recipes_load(tmp_path):
     (tmp_path / "dinov2-small").mkdir()
     for block in _blocks("recipes.md", "toml"):
         (tmp_path / "mine.toml").write_text(block)
-        assert load_recipe(tmp_path / "mine.toml").model_copy(update={"name": "default"}) != load_recipe("default")
+        assert load_recipe(tmp_path / "mine.toml").replace(name="default") != load_recipe("default")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -10,8 +10,6 @@ from graftseg.config.recipe_files import load_recipe
 from graftseg.metrics import dice
 from graftseg.planning.rules import make_plan
 from graftseg.runtime.devices import Compute
-from graftseg.training.preparation import first_look
-from graftseg.training.reading import Reader
 
 
 def test_a_plan_fills_a_card_as_far_as_its_memory_allows(hearts, monkeypatch):
@@ -24,7 +22,7 @@ def test_a_plan_fills_a_card_as_far_as_its_memory_allows(hearts, monkeypatch):
         return make_plan(prints, list("abc"), ["MRI"], 10, budget, compute, load_recipe(recipe), fills_card=True)
 
     assert plan("cpu", 0).batch < plan("cuda", 2).batch < plan("cuda", 80).batch
-    assert len(plan("cuda", 80, "large").view.context_mm) > len(plan("cuda", 80).view.context_mm)
+    assert len(plan("cuda", 80, "large").preprocessing.context_mm) > len(plan("cuda", 80).preprocessing.context_mm)
 
 
 @needs_gpu

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -12,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from graftseg.config.budget import Budget
 from graftseg.runtime.errors import DataError, GraftsegError
-from graftseg.runtime.processes import ALONE, Team
-from graftseg.runtime.progress import Progress
-from graftseg.store.folder import Snapshot, is_model
+from graftseg.runtime.processes import SINGLE_PROCESS, ProcessGroup
+from graftseg.runtime.progress import Progress, ProgressCallback
+from graftseg.store.folder import Snapshot, is_model, open_for_reading
 from graftseg.store.summary import summarise
 
 if TYPE_CHECKING:
@@ -25,11 +27,12 @@ if TYPE_CHECKING:
     from graftseg.datasets import Survey
     from graftseg.inference.result import Result
     from graftseg.metrics import Evaluation
-    from graftseg.networks.cache import Library
+    from graftseg.networks.cache import ModelCache
     from graftseg.outputs.manifest import Outcome
     from graftseg.runtime.devices import Compute
     from graftseg.sharing import Forgotten, Imported
     from graftseg.store.records import Expert
+    from graftseg.training.job import Request
 
 Location = str | PathLike[str]
 
@@ -53,9 +56,10 @@ class Model:
         quiet: bool = False,
         distributed: bool = False,
     ) -> None:
-        self.folder, self._team = Path(folder), Team.launched() if distributed else ALONE
-        self._device, self._threads, self._progress = device, threads, Progress(quiet or not self._team.is_leader)
-        self._library: Library | None = None
+        self.folder, self._processes = Path(folder), ProcessGroup.launched() if distributed else SINGLE_PROCESS
+        self._device, self._threads, self._progress = device, threads, Progress(quiet or not self._processes.is_leader)
+        self._cache: ModelCache | None = None
+        self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"Model({str(self.folder)!r})"
@@ -82,27 +86,81 @@ class Model:
         labels: Mapping[int, str] | None = None,
         seed: int = 0,
         force: bool = False,
+        settings: Mapping[str, object] | None = None,
+        progress: ProgressCallback | None = None,
+        cancel: threading.Event | None = None,
         started: float | None = None,
     ) -> Expert:
-        """Add an expert for the labelled scans in `data`, and return its record.
+        """Add an expert for a labelled data set, and return its record.
 
-        `minutes` is the wall time of the whole call, counted from `started` (a `time.monotonic()`) if that
-        is given. `steps` with `seed` repeats exactly. `labels` names structures by their value in the masks.
-        A run that learned nothing raises `GraftsegError` and is not stored, unless `force`.
+        Args:
+            data: A folder of labelled scans, or a CSV file that lists them.
+            name: The new expert's name. With `replaces` it may be left out, and is then numbered.
+            minutes: The wall time of the whole call. With neither this nor `steps`, the plan picks a length.
+            steps: The number of training steps. With the same `seed`, such a run repeats exactly.
+            extends: An expert whose family the new one joins.
+            replaces: An expert to start from, and to take over from.
+            recipe: A built-in recipe's name, or a TOML file.
+            labels: The names of structures, by their values in the masks.
+            seed: The seed of the first weights, the sampling and the augmentation.
+            force: Store the expert even if it learned nothing. Otherwise that raises `GraftsegError`.
+            settings: Overrides of keys in the recipe or the plan, such as `{"mirror": False}`.
+            progress: Called often with the stage's title, the share of it that is done, and a short status.
+            cancel: Set this event from another thread to end the call with `CancelledError`.
+            started: The `time.monotonic()` from which `minutes` count, if that is not now.
         """
         budget = Budget(minutes, steps, started or time.monotonic())
-        _check_seed(seed)
-        from graftseg.store.writing import writing
-        from graftseg.training.assignment import follow
-        from graftseg.training.learning import Lesson, learn
+        from graftseg.training.job import Request
 
-        lesson = Lesson(Path(data), name, budget, _path(recipe), extends, replaces, labels or {}, seed, force)
-        if not self._team.is_leader:
-            with self._compute.in_use():
-                return follow(self._compute)
-        with self._compute.team.leading(), writing(self.folder) as writer, self._computing(writer.model) as library:
-            expert = learn(lesson, library, writer, self._progress)
-        return self._team.send(expert)
+        request = Request(
+            budget=budget,
+            labelled=Path(data),
+            name=name,
+            recipe=_path(recipe),
+            extends=extends,
+            replaces=replaces,
+            labels=labels or {},
+            settings=settings or {},
+            seed=seed,
+            force=force,
+        )
+        return self._train(request, progress, cancel)
+
+    def plan(
+        self,
+        data: Location,
+        *,
+        minutes: float | None = None,
+        steps: int | None = None,
+        extends: str | None = None,
+        replaces: str | None = None,
+        recipe: Location | None = None,
+        labels: Mapping[int, str] | None = None,
+        settings: Mapping[str, object] | None = None,
+    ) -> dict[str, Any]:
+        """Read the data as `learn` would with these arguments, and return every key of its plan and its recipe.
+
+        Nothing is trained or stored. Each key can be given in `settings`.
+        """
+        budget = Budget(minutes, steps, time.monotonic())
+        from graftseg.routing.placement import numbered_name
+        from graftseg.store.writing import preview_writer
+        from graftseg.training.job import Request
+        from graftseg.training.pipeline import dry_run
+
+        request = Request(
+            budget=budget,
+            labelled=Path(data),
+            name=None if replaces else numbered_name("new", {name.casefold() for name in self.experts}),
+            recipe=_path(recipe),
+            extends=extends,
+            replaces=replaces,
+            labels=labels or {},
+            settings=settings or {},
+        )
+        writer = preview_writer(self.folder)
+        with self._computing(writer.draft()) as cache:
+            return dry_run(request, cache, writer, self._progress)
 
     def adapt(
         self,
@@ -117,29 +175,42 @@ class Model:
         recipe: Location | None = None,
         labels: Mapping[int, str] | None = None,
         seed: int = 0,
+        settings: Mapping[str, object] | None = None,
+        progress: ProgressCallback | None = None,
+        cancel: threading.Event | None = None,
         started: float | None = None,
     ) -> Expert:
-        """Add an expert for the unlabelled scans in `target`, and return its record, with the signs in `adaptation`.
+        """Add an expert for unlabelled scans, and return its record. An adaptation that failed raises `GraftsegError`.
 
-        It learns from the labelled scans in `source` or, where those are gone, `from_expert` alone. One that did not
-        work raises `GraftsegError`, and is not stored. The other options are `learn`'s.
+        Args:
+            target: A folder of scans. Masks among them are never read.
+            source: Labelled scans of another kind, such as another modality.
+            from_expert: An expert to start from, in place of `source`.
+
+        The other arguments are those of `learn`. `labels` names the structures of `source`.
         """
         budget = Budget(minutes, steps, started or time.monotonic())
-        _check_seed(seed)
-        if self._team.size > 1:
+        if self._processes.size > 1:
             raise GraftsegError("`adapt` runs in one process. Start it without torchrun.")
         if (source is None) == (from_expert is None):
             raise GraftsegError("Give --source with labelled scans, or --from with an expert, but not both.")
         if labels and source is None:
             raise GraftsegError("--label names the labels of --source. With --from, structures keep their names.")
-        from graftseg.store.writing import writing
-        from graftseg.training.adaptation.adapting import Request, adapt
+        from graftseg.training.job import Request
 
         request = Request(
-            _path(source), from_expert, Path(target), name, budget, _path(recipe), replaces, labels or {}, seed
+            budget=budget,
+            labelled=_path(source),
+            unlabelled=Path(target),
+            from_expert=from_expert,
+            name=name,
+            recipe=_path(recipe),
+            replaces=replaces,
+            labels=labels or {},
+            settings=settings or {},
+            seed=seed,
         )
-        with writing(self.folder) as writer, self._computing(writer.model) as library:
-            return adapt(request, library, writer, self._progress)
+        return self._train(request, progress, cancel)
 
     def export(
         self, expert: str, out: Location, *, format: str = "graft", licence: str | None = None
@@ -151,7 +222,8 @@ class Model:
         """
         from graftseg.sharing import export
 
-        return export(Snapshot.open(self.folder), expert, Path(out), format, licence)
+        with open_for_reading(self.folder) as model:
+            return export(model, expert, Path(out), format, licence)
 
     def import_expert(self, file: Location, *, name: str | None = None, extends: str | None = None) -> Imported:
         """Add the expert in an exported file, under any `name`, and to the family of any expert that it `extends`.
@@ -183,6 +255,7 @@ class Model:
         structures: Sequence[str] | None = None,
         quality: str = "fast",
         probabilities: bool = False,
+        settings: Mapping[str, object] | None = None,
     ) -> Result:
         """Segment one scan: a file, a DICOM series' folder or files, a list of its channels' files, a nibabel or
         SimpleITK image, or an array.
@@ -201,8 +274,8 @@ class Model:
         elif spacing_mm is not None or affine is not None:
             what = f"{files[0]}: a file" if files else "An image"
             raise DataError(f"{what} has its own geometry. Give spacing_mm or affine only with an array.")
-        with self._computing() as library:
-            return Predictor(library, expert, structures, quality, probabilities).predict(loaded)
+        with self._computing() as cache:
+            return Predictor(cache, expert, structures, quality, probabilities, settings).predict(loaded)
 
     def predict_files(
         self,
@@ -215,6 +288,7 @@ class Model:
         quality: str = "fast",
         probabilities: bool = False,
         preview: bool = False,
+        settings: Mapping[str, object] | None = None,
     ) -> list[Outcome]:
         """Write a label map for every scan in these files and folders, `manifest.json` and `volumes.csv` into `out`.
 
@@ -227,8 +301,8 @@ class Model:
         from graftseg.outputs.files import Outputs
 
         outputs = Outputs(Path(out), format, preview, probabilities)
-        with self._computing() as library:
-            predictor = Predictor(library, expert, structures, quality, probabilities)
+        with self._computing() as cache:
+            predictor = Predictor(cache, expert, structures, quality, probabilities, settings)
             return predict_files(predictor, _paths(inputs), outputs, self._progress)
 
     def evaluate(
@@ -244,9 +318,9 @@ class Model:
         from graftseg.evaluation.scoring import evaluate_model
         from graftseg.inference.predictor import Predictor
 
-        with self._computing() as library:
-            dataset = open_dataset(Path(data), labels, library.compute.threads)
-            return evaluate_model(Predictor(library, expert), dataset, tolerance_mm, self._progress)
+        with self._computing() as cache:
+            dataset = open_dataset(Path(data), labels, cache.compute.threads)
+            return evaluate_model(Predictor(cache, expert), dataset, tolerance_mm, self._progress)
 
     def report(
         self, out: Location, data: Location | Sequence[Location] = (), *, labels: Mapping[int, str] | None = None
@@ -258,25 +332,48 @@ class Model:
         """
         from graftseg.report import write_report
 
-        model = Snapshot.open(self.folder)
-        return write_report(Path(out), model, _paths(data), labels or {}, self._computing, self._progress)
+        with open_for_reading(self.folder) as model:
+            return write_report(Path(out), model, _paths(data), labels or {}, self._computing, self._progress)
+
+    def _train(self, request: Request, callback: ProgressCallback | None, cancel: threading.Event | None) -> Expert:
+        from graftseg.store.writing import writing
+        from graftseg.training.pipeline import train_expert
+        from graftseg.training.supervised_run import follow
+
+        if cancel and self._processes.size > 1:
+            raise GraftsegError("A run under torchrun cannot be cancelled. Leave `cancel` out, and stop torchrun.")
+        if not self._processes.is_leader:
+            with self._compute.in_use():
+                return follow(self._compute)
+        with (
+            self._compute.processes.leading(),
+            writing(self.folder) as writer,
+            self._computing(writer.draft()) as cache,
+        ):
+            expert = train_expert(request, cache, writer, Progress(self._progress.quiet, callback, cancel))
+        return self._processes.broadcast(expert)
 
     @cached_property
     def _compute(self) -> Compute:
         from graftseg.runtime.devices import Compute
 
-        return Compute.choose(self._device, self._threads, self._team)
+        return Compute.choose(self._device, self._threads, self._processes)
 
     @contextmanager
-    def _computing(self, model: Snapshot | None = None) -> Iterator[Library]:
-        """The model as it stands now, with whatever networks earlier calls have loaded."""
-        from graftseg.networks.cache import Library
+    def _computing(self, model: Snapshot | None = None) -> Iterator[ModelCache]:
+        """Give one call its own snapshot of the model, with the networks that earlier calls have loaded."""
+        from graftseg.networks.cache import ModelCache
 
-        model = model or Snapshot.open(self.folder, self._library.model if self._library else None)
-        self._library = self._library or Library(model, self._compute)
-        self._library.model = model
-        with self._library.compute.in_use():
-            yield self._library
+        with ExitStack() as stack:
+            model = model or stack.enter_context(
+                open_for_reading(self.folder, self._cache.model if self._cache else None)
+            )
+            with self._lock:
+                self._cache = (self._cache or ModelCache(model, self._compute)).of(replace(model, held={}))
+                cache = self._cache.of(model)
+            cache.evict_unused()
+            with cache.compute.in_use():
+                yield cache
 
 
 def check(data: Location, *, labels: Mapping[int, str] | None = None) -> Survey:
@@ -304,11 +401,6 @@ def evaluate_masks(
     if not Path(masks).is_dir():
         raise GraftsegError(f"{masks}: no such folder. Give a model, or a folder of masks.")
     return scoring.evaluate_masks(Path(masks), open_dataset(Path(data), labels), tolerance_mm, Progress(quiet))
-
-
-def _check_seed(seed: int) -> None:
-    if not 0 <= seed < 2**63:
-        raise GraftsegError(f"--seed is {seed}. Give a whole number from 0 to {2**63 - 1}.")
 
 
 def _path(given: Location | None) -> Path | None:

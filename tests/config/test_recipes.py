@@ -22,8 +22,8 @@ def test_the_papers_recipe_has_the_papers_settings():
 def test_a_users_file_says_only_what_differs(tmp_path):
     (tmp_path / "mine.toml").write_text("\ufeff[backbone]\r\nblocks = 6\r\n", encoding="utf-8")
     default, mine = load_recipe("default"), load_recipe(tmp_path / "mine.toml")
-    backbone = default.backbone.model_copy(update={"blocks": 6})
-    assert mine == default.model_copy(update={"name": "mine", "backbone": backbone})
+    backbone = default.backbone.replace(blocks=6)
+    assert mine == default.replace(name="mine", backbone=backbone)
 
 
 def test_a_folder_is_found_beside_the_recipe_and_inherits_no_revision(tmp_path):

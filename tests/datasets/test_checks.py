@@ -72,7 +72,7 @@ def test_grey_and_colour_pictures_of_any_size_are_one_set(tmp_path):
         save_picture(tmp_path / f"{name}.png", image)
         save_picture(tmp_path / f"{name}_mask.png", disc()[: len(image), : image.shape[1]])
     found = check(tmp_path)
-    assert (found.problems, found.channels, found.is_picture, found.spacing_range_mm) == ((), 3, True, None)
+    assert (found.problems, found.channels, found.is_2d, found.spacing_range_mm) == ((), 3, True, None)
 
 
 def test_a_missing_declared_channel_is_a_problem(tmp_path):

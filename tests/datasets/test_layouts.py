@@ -139,7 +139,7 @@ def test_a_mask_per_structure_may_overlap_and_a_missing_one_is_not_drawn(tmp_pat
     first, second = (dataset.load(case)[1] for case in dataset.cases)
     assert np.array_equal(np.isin(first.values, list(liver.members)), inside(blocks(1, 1)))
     assert np.array_equal(np.isin(first.values, list(tumour.members)), inside(blocks(0, 1, 1)))
-    assert (first.drawn, second.drawn) == ((True, True), (True, False))
+    assert (first.annotated, second.annotated) == ((True, True), (True, False))
 
 
 def test_overlaps_too_deep_to_hold_are_ignored_rather_than_mislabelled(tmp_path):
@@ -179,7 +179,7 @@ def test_a_case_list_gives_channels_and_a_column_per_structure(tmp_path):
     assert [case.name for case in dataset.cases] == ["a_t1", "b_t1"]
     assert [structure.name for structure in dataset.structures] == ["Liver", "Spleen"]
     scan, labels = dataset.load(dataset.cases[1])
-    assert len(scan.pixels) == 2 and labels.drawn == (False, True)
+    assert len(scan.pixels) == 2 and labels.annotated == (False, True)
     assert np.array_equal(labels.values, inside(blocks(2)))
 
 

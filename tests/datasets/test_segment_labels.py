@@ -25,7 +25,7 @@ def labelled(root):
     for case in dataset.cases:
         scan, labels = dataset.load(case)
         found[case.name] = {}
-        for structure in (s for s, is_drawn in zip(dataset.structures, labels.drawn, strict=True) if is_drawn):
+        for structure in (s for s, is_drawn in zip(dataset.structures, labels.annotated, strict=True) if is_drawn):
             under = scan.pixels[0][np.isin(labels.values, list(structure.members))]
             assert set(under.tolist()) in (set(VALUES[LIVER].tolist()), set(VALUES[TUMOUR].tolist()))
             found[case.name][str(structure).lower()] = len(under)

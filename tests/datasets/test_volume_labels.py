@@ -52,7 +52,7 @@ def test_sparse_values_are_kept(tmp_path, mask):
     dataset, labels = load(tmp_path)
     assert [(s.name, s.value) for s in dataset.structures] == [(None, v) for v in (205, 420, 500, 820)]
     assert np.array_equal(labels.values, inside(blocks(205, 420, 500, 820, dtype=np.int16)))
-    assert labels.values.dtype == np.uint16 and labels.ignored is None and labels.drawn == (True,) * 4
+    assert labels.values.dtype == np.uint16 and labels.ignored is None and labels.annotated == (True,) * 4
 
 
 def test_a_mask_in_any_storage_order_lands_on_the_same_anatomy(tmp_path, mask):

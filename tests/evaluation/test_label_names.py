@@ -15,7 +15,6 @@ from graftseg import GraftsegError, Model
 from graftseg.config.budget import Budget
 from graftseg.datasets import open_dataset, split
 from graftseg.runtime.progress import Progress
-from graftseg.training.reading import Reader
 
 SETTLED = "--label 1=left_ventricle --label 2=myocardium --label 3=right_ventricle"
 REVERSED = {1: "left_ventricle", 2: "myocardium", 3: "right_ventricle"}

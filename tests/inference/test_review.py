@@ -15,10 +15,9 @@ from variants import ABDOMEN, voxels, write_abdomens
 from graftseg import Model
 from graftseg.demo.phantoms import mole, write_moles
 from graftseg.inference.orientation import AS_STORED, best_oriented
-from graftseg.inference.segmenting import _without_organs_outside
 from graftseg.metrics import dice
-from graftseg.postprocessing.plausibility import Finding, outside_scan
-from graftseg.postprocessing.segmentation import Drawing
+from graftseg.postprocessing.plausibility import Measurement, outside_scan
+from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.scans import read_scan
 from graftseg.store.folder import Snapshot
 from graftseg.store.priors import Prior, Spread
@@ -78,8 +77,8 @@ def test_a_part_of_a_scan_marks_cut_organs_and_not_the_aorta_and_leaves_the_rest
         model = Model(shutil.copytree(model.folder, tmp_path / "m"), quiet=True)
         with writing(model.folder) as writer:
             (expert,) = writer.model.experts
-            old = [s.model_copy(update={"prior": s.prior.model_copy(update={"cut": None})}) for s in expert.structures]
-            writer.keep_only([expert.revised(structures=tuple(old))])
+            old = [s.replace(prior=s.prior.replace(cut=None)) for s in expert.structures]
+            writer.keep_only([expert.replace(structures=tuple(old))])
     nib.save(image.slicer[:, :, 27:], tmp_path / "top.nii.gz")
     (outcome,) = model.predict_files(tmp_path / "top.nii.gz", tmp_path / "out")
     rows = {row["structure"]: row for row in csv.DictReader((tmp_path / "out/volumes.csv").open(encoding="utf-8-sig"))}
@@ -95,9 +94,9 @@ def _finding(side, start, probability, usual_side):
     """A cube in a scan of 40 slices."""
     place = (Spread(middle=0, scatter=5),) * 3
     size = Spread(middle=3 * np.log(usual_side), scatter=0.3)
-    prior = Prior(presence=1, pieces=1, log_size=size, place=place, is_dark=False, cut=(0, 0, 0))
+    prior = Prior(presence=1, components=1, log_size=size, place=place, is_dark=False, cut=(0, 0, 0))
     box, confidence = np.s_[start : start + side, 5 : 5 + side, 5 : 5 + side], np.full((40, 40, 40), probability * 255)
-    return Finding.of(np.ones((side,) * 3, bool), box, confidence, np.ones(3), prior)
+    return Measurement.of(np.ones((side,) * 3, bool), box, confidence, np.ones(3), prior)
 
 
 @pytest.mark.parametrize(
@@ -120,15 +119,15 @@ def test_an_organ_that_was_removed_has_neither_voxels_nor_a_box():
     indices = np.zeros((40, 40, 40), np.uint8)
     indices[:20, 5:25, 5:25], indices[20:24, 5:9, 5:9] = 1, 2
     organs = [Structure.model_construct(name=name, prior=each.prior) for name, each in findings.items()]
-    drawing = _without_organs_outside(Drawing(list(findings), indices, findings=findings), organs, {})
-    assert drawing.box("kidney", {}) is None and np.count_nonzero(drawing.indices) == 20**3
+    segmentation = _without_organs_outside(Segmentation(list(findings), indices, findings=findings), organs, {})
+    assert segmentation.box("kidney", {}) is None and np.count_nonzero(segmentation.indices) == 20**3
 
 
 @pytest.mark.parametrize(("probability", "is_turned"), [(0.98, True), (0.9, False)])
 def test_more_usual_sizes_turn_a_scan_only_if_the_network_is_as_sure_of_them(abdomen, probability, is_turned):
     model, image, _ = abdomen
     scan, (expert,) = read_scan(image.get_filename()), Snapshot.open(model.folder).experts
-    found = model.predict(image).own_masks.drawings["liver"][0]
+    found = model.predict(image).own_masks.segmentations["liver"][0]
     aorta = scan.pixels[0].min(0) > 150
 
     def segment(turned, _):

@@ -6,21 +6,21 @@ import torch
 from scipy import ndimage
 from torch.nn import functional as F
 
-from graftseg.config.plan import Locating, View, Window
-from graftseg.inference.segmenting import Care, segment
+from graftseg.config.prediction import RegionOfInterest
+from graftseg.config.preprocessing import Preprocessing, Window
+from graftseg.inference.segmenting import InferenceOptions
 from graftseg.inference.sliding_window import interpolated, smoothed
-from graftseg.inference.test_time_augmentation import best_looks
 from graftseg.metrics import dice
-from graftseg.networks.backbones.vit import even_places
-from graftseg.postprocessing.probabilities import patches
-from graftseg.postprocessing.thresholding import Ranking
+from graftseg.networks.contract import patch_coordinates
+from graftseg.postprocessing.probabilities import resample_probabilities
+from graftseg.postprocessing.thresholding import Thresholding
 from graftseg.runtime.devices import Compute
 from graftseg.scans import Scan
 from graftseg.store.records import Structure
 
 CPU = Compute(torch.device("cpu"), torch.float32, 1)
-PLAIN = View(windows=(Window(low=0, high=2, centre=0, spread=100),), slice_axis=0, pixel_mm=1)
-BALL = Structure(name="ball", value=1, data_value=1, single_piece=False)
+PLAIN = Preprocessing(windows=(Window(low=0, high=2, centre=0, spread=100),), slice_axis=0, pixel_mm=1)
+BALL = Structure(name="ball", value=1, data_value=1, single_component=False)
 
 
 def _ball(gap_mm, radius_mm=20, length_mm=200):
@@ -30,13 +30,13 @@ def _ball(gap_mm, radius_mm=20, length_mm=200):
 
 def _segment(scan, **changes):
     """The mask, and how many pixels the network was shown."""
-    view, shown = PLAIN.model_copy(update=changes), []
+    preprocessing, shown = PLAIN.replace(**changes), []
 
     def network(images, places):
         shown.append(images.numel())
-        return (images[:, None] if view.slab else images) * 2000 - 10
+        return (images[:, None] if preprocessing.slab else images) * 2000 - 10
 
-    return segment(scan, network, view, [BALL], {}, CPU).indices > 0, sum(shown)
+    return segment(scan, network, preprocessing, [BALL], {}, CPU).indices > 0, sum(shown)
 
 
 def test_smoothing_is_a_gaussian_that_keeps_its_weight_at_the_ends():
@@ -68,13 +68,13 @@ def test_slabs_put_every_slice_back_in_its_place(gap_mm, length_mm, least):
 
 def test_locating_saves_most_of_the_work_and_loses_no_voxel():
     scan = _ball(2)
-    mask, shown = _segment(scan, locating=Locating(gap_mm=10, window_px=32, frame=("ball",), follows=True))
+    mask, shown = _segment(scan, roi=RegionOfInterest(gap_mm=10, window_px=32, frame=("ball",), follows=True))
     assert np.array_equal(mask, scan.pixels[0] > 0) and shown < 0.5 * scan.pixels.size
 
 
 def test_an_organ_that_slips_between_the_sparse_slices_is_still_drawn():
     scan = _ball(2, radius_mm=4)
-    mask, _ = _segment(scan, locating=Locating(gap_mm=40, window_px=32, frame=("ball",), follows=True))
+    mask, _ = _segment(scan, roi=RegionOfInterest(gap_mm=40, window_px=32, frame=("ball",), follows=True))
     assert mask.any() and np.array_equal(mask, scan.pixels[0] > 0)
 
 
@@ -90,23 +90,25 @@ def test_a_lesion_is_judged_against_its_own_organ(level):
         inside = values > (-0.7 if is_levelled else 0.3)
         return torch.cat([inside, inside & (values < -0.2)], 1) * 20.0 - 10
 
-    locating = Locating(gap_mm=10, window_px=32, frame=("ball",), follows=True)
-    view = PLAIN.model_copy(update={"locating": locating, "levelled_by": "ball"})
-    drawing = segment(scan, network, view, [BALL, BALL.model_copy(update={"name": "spot"})], {"spot": "ball"}, CPU)
-    assert np.array_equal(drawing.indices == 2, spot[0] > 0)
+    roi = RegionOfInterest(gap_mm=10, window_px=32, frame=("ball",), follows=True)
+    preprocessing = PLAIN.replace(roi=roi, normalising_organ="ball")
+    segmentation = segment(scan, network, preprocessing, [BALL, BALL.replace(name="spot")], {"spot": "ball"}, CPU)
+    assert np.array_equal(segmentation.indices == 2, spot[0] > 0)
 
 
 @pytest.mark.parametrize("single_piece", [False, True])
-def test_with_no_frame_only_structures_in_one_piece_are_located(single_piece):
+def test_with_no_frame_only_structures_in_one_piece_are_located(single_component):
     scan, shown = _ball(2), []
 
     def network(images, places):
         shown.append(images.shape[2:])
         return images * 2000 - 10
 
-    view = PLAIN.model_copy(update={"locating": Locating(gap_mm=10, window_px=32)})
-    drawing = segment(scan, network, view, [BALL.model_copy(update={"single_piece": single_piece})], {}, CPU)
-    assert np.array_equal(drawing.indices, scan.pixels[0]) and shown[-1] == ((80, 80) if single_piece else (96, 96))
+    preprocessing = PLAIN.replace(roi=RegionOfInterest(gap_mm=10, window_px=32))
+    segmentation = segment(scan, network, preprocessing, [BALL.replace(single_component=single_component)], {}, CPU)
+    assert np.array_equal(segmentation.indices, scan.pixels[0]) and shown[-1] == (
+        (80, 80) if single_component else (96, 96)
+    )
 
 
 @pytest.mark.parametrize("shape", [(7, 9), (40, 33), (16, 24), (1, 300)])
@@ -114,14 +116,14 @@ def test_patches_hold_what_resampling_the_whole_slice_gives(shape):
     plane = torch.zeros(3, 16, 24)
     plane[0, :3, 5:9], plane[2, 7:9, 20:] = torch.rand(3, 4) / 2 + 0.5, 1
     found = np.zeros((3, *shape), np.float32)
-    for patch in patches(plane, shape):
-        found[patch.place][patch.box] = patch.chances
+    for patch in resample_probabilities(plane, shape):
+        found[patch.place][patch.box] = patch.probabilities
     assert found == pytest.approx(F.interpolate(plane[None], shape, mode="bilinear")[0].numpy(), abs=1e-5)
 
 
 @pytest.mark.parametrize("look", best_looks(PLAIN, may_mirror=True), ids=str)
 def test_every_look_puts_pixels_and_places_back_where_they_were(look):
-    window, whole = (slice(16, 80), slice(32, 128)), even_places(96, 160).permute(2, 0, 1)
+    window, whole = (slice(16, 80), slice(32, 128)), patch_coordinates(96, 160).permute(2, 0, 1)
 
     def network(images, places):
         told = F.interpolate(places.permute(0, 3, 1, 2), images.shape[2:], mode="bilinear")
@@ -139,17 +141,27 @@ def test_only_what_was_trained_mirrored_is_mirrored_at_best():
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_chances_are_kept_on_the_scans_own_grid(axis):
-    scan, view = _ball(1, length_mm=96), PLAIN.model_copy(update={"slice_axis": axis})
-    drawing = segment(scan, lambda images, _: images * 2000 - 10, view, [BALL], {}, CPU, Care(keeps_chances=True))
-    assert np.array_equal(drawing.chances["ball"].volume(), scan.pixels[0] * 255)
+    scan, preprocessing = _ball(1, length_mm=96), PLAIN.replace(slice_axis=axis)
+    segmentation = segment(
+        scan,
+        lambda images, _: images * 2000 - 10,
+        preprocessing,
+        [BALL],
+        {},
+        CPU,
+        InferenceOptions(keeps_probabilities=True),
+    )
+    assert np.array_equal(segmentation.probabilities["ball"].volume(), scan.pixels[0] * 255)
 
 
 def test_a_guide_takes_no_voxel_from_the_experts_own_structures():
-    heads = [BALL, BALL.model_copy(update={"name": "organ", "is_guide": True})]
+    heads = [BALL, BALL.replace(name="organ", is_auxiliary=True)]
     target = np.zeros((1, 3), np.uint8)
-    Ranking.of(
+    Thresholding.of(
         heads,
         {},
         0.5,
-    ).draw(patches(torch.tensor([[[0.6, 0.4, 0]], [[1, 1, 0.0]]]), (1, 3)), target, np.zeros_like(target))
+    ).draw(
+        resample_probabilities(torch.tensor([[[0.6, 0.4, 0]], [[1, 1, 0.0]]]), (1, 3)), target, np.zeros_like(target)
+    )
     assert target.tolist() == [[1, 2, 0]]

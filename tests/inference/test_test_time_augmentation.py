@@ -42,18 +42,20 @@ def test_slices_share_the_backbone_only_where_they_lie_as_close_as_in_training(m
 def test_probabilities_read_as_0_to_1_and_explain_the_mask(tmp_path):
     (outcome,) = _model(4).predict_files(LIVER, tmp_path, probabilities=True)
     saved = nib.load(tmp_path / "probabilities/liver/liver.nii.gz")
-    chances, mask = saved.get_fdata(), voxels(tmp_path / outcome.output) > 0
-    assert np.array_equal(saved.affine, nib.load(LIVER).affine) and len(np.unique(chances)) > 50
-    assert dice(chances > 0.5, mask) > 99.5 and np.array_equal(mask, _model(4).predict(LIVER).mask > 0)
-    assert _model(4).predict(LIVER, probabilities=True).probability("Liver") == pytest.approx(chances, abs=1e-6)
+    probabilities, mask = saved.get_fdata(), voxels(tmp_path / outcome.output) > 0
+    assert np.array_equal(saved.affine, nib.load(LIVER).affine) and len(np.unique(probabilities)) > 50
+    assert dice(probabilities > 0.5, mask) > 99.5 and np.array_equal(mask, _model(4).predict(LIVER).mask > 0)
+    assert _model(4).predict(LIVER, probabilities=True).probability("Liver") == pytest.approx(probabilities, abs=1e-6)
     with pytest.raises(GraftsegError, match="probabilities=True"):
         _model(4).predict(LIVER).probability("liver")
 
 
 def test_a_picture_gets_its_probabilities_and_preview_as_png(tmp_path):
     (outcome,) = _model(1).predict_files(MOLE, tmp_path, probabilities=True, preview=True)
-    chances, mask = (np.asarray(Image.open(p)) for p in (*tmp_path.glob("probabilities/mole/*"), tmp_path / "mole.png"))
-    assert dice(chances > 127, mask > 0) > 99 and Image.open(tmp_path / "previews/mole.png").mode in ("RGB", "P")
+    probabilities, mask = (
+        np.asarray(Image.open(p)) for p in (*tmp_path.glob("probabilities/mole/*"), tmp_path / "mole.png")
+    )
+    assert dice(probabilities > 127, mask > 0) > 99 and Image.open(tmp_path / "previews/mole.png").mode in ("RGB", "P")
     assert set(outcome.extras) == {"previews/mole.png", "probabilities/mole"}
 
 

@@ -3,23 +3,26 @@ import torch
 import transformers
 
 from graftseg import GraftsegError
-from graftseg.config.recipe import Source
 from graftseg.config.recipe_files import load_recipe
+from graftseg.config.sources import ModelSource
 from graftseg.networks.backbones.checkpoints import fetch
-from graftseg.networks.backbones.vit import VisionTransformer, even_places
+from graftseg.networks.backbones.vit import VisionTransformer
+from graftseg.networks.contract import patch_coordinates
 
 
 def _ours(source, images):
     backbone = VisionTransformer(fetch(source))
     shape = backbone.architecture
-    places = even_places(*(side // shape.patch_px for side in images.shape[2:])).expand(len(images), -1, -1, -1)
-    return backbone, backbone(images, places, [shape.blocks])[0]
+    coordinates = patch_coordinates(*(side // shape.patch_px for side in images.shape[2:])).expand(
+        len(images), -1, -1, -1
+    )
+    return backbone, backbone(images, coordinates, [shape.blocks])[0]
 
 
 @pytest.mark.parametrize(("recipe", "side"), [("default", 518), ("setr-moe", 224)])
 @torch.no_grad()
 def test_backbones_match_transformers_on_the_real_weights(recipe, side):
-    source = load_recipe(recipe).backbone.model_copy(update={"blocks": None})
+    source = load_recipe(recipe).backbone.replace(blocks=None)
     images = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
     backbone, tokens = _ours(source, images)
     oracle = transformers.AutoModel.from_pretrained(source.name, revision=source.revision)
@@ -41,7 +44,7 @@ def clip(tmp_path):
 @torch.no_grad()
 def test_a_clip_image_encoder_matches_transformers(clip, tmp_path):
     images = torch.randn(2, 3, 32, 32)
-    backbone, tokens = _ours(Source(name=str(tmp_path)), images)
+    backbone, tokens = _ours(ModelSource(name=str(tmp_path)), images)
     torch.testing.assert_close(backbone.output_norm(tokens[:, 0]), clip.vision_model(images).pooler_output)
 
 
@@ -60,7 +63,7 @@ def test_the_papers_router_works_with_clip(clip, tmp_path, moles):
 def test_unusable_backbones_are_named(clip, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(GraftsegError, match="not a readable backbone"):
-        fetch(Source(name=str(tmp_path)))
+        fetch(ModelSource(name=str(tmp_path)))
     (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
     with pytest.raises(GraftsegError, match="'resnet' model cannot be a backbone"):
-        fetch(Source(name=str(tmp_path)))
+        fetch(ModelSource(name=str(tmp_path)))

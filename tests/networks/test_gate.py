@@ -9,15 +9,15 @@ import transformers
 from torch.nn import functional as F
 
 from graftseg import GraftsegError
-from graftseg.config.recipe import Source
 from graftseg.config.recipe_files import load_recipe
+from graftseg.config.sources import ModelSource
 from graftseg.networks import lora, text
 from graftseg.networks.backbones.checkpoints import fetch
-from graftseg.networks.backbones.vit import even_places
-from graftseg.networks.segmenter import Design, Segmenter
+from graftseg.networks.contract import NetworkSpec, patch_coordinates
+from graftseg.networks.segmenter import Segmenter
 
 IMAGES = torch.randn(2, 1, 32, 48, generator=torch.Generator().manual_seed(0))
-PLACES = even_places(2, 3).expand(2, -1, -1, -1)
+PLACES = patch_coordinates(2, 3).expand(2, -1, -1, -1)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def experts():
     pretrained = fetch(recipe.backbone)
     for _ in range(3):
         stack = [network.own_weights() for network in networks]
-        networks.append(Segmenter(Design(pretrained, stack, recipe.decoder, 1, 1, 2, 1, torch.randn(5))).eval())
+        networks.append(Segmenter(NetworkSpec(pretrained, stack, recipe.decoder, 1, 1, 2, 1, torch.randn(5))).eval())
         lora.attach(networks[-1], 8)
         for _, layer in lora.layers(networks[-1]):
             torch.nn.init.normal_(layer.up, std=0.05)
@@ -52,7 +52,7 @@ def test_each_token_gets_the_update_of_the_one_expert_with_the_highest_gate(expe
 def test_the_gate_learns_and_the_shared_input_does_not(experts):
     experts[1](IMAGES, PLACES).sum().backward()
     assert experts[1].gate.projections["384"].grad.any()
-    assert experts[0].colours.requires_grad and not experts[1].colours.requires_grad
+    assert experts[0].channel_projection.requires_grad and not experts[1].channel_projection.requires_grad
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def clip(tmp_path):
     model = transformers.CLIPModel(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
-    return model, tokenizer, Source(name=str(tmp_path))
+    return model, tokenizer, ModelSource(name=str(tmp_path))
 
 
 @torch.no_grad()
@@ -86,7 +86,7 @@ def test_a_list_beyond_77_tokens_is_pooled_and_never_cut(clip):
 
 def test_a_missing_text_encoder_is_named(tmp_path):
     with pytest.raises(GraftsegError, match=r"could not load this text encoder.*\[gate\]"):
-        text.embed("liver", Source(name=str(tmp_path)))
+        text.embed("liver", ModelSource(name=str(tmp_path)))
 
 
 def test_a_downloaded_text_encoder_needs_no_network(monkeypatch):

@@ -61,8 +61,8 @@ def test_the_report_has_signs_for_experts_that_share_a_pass(gated, heart_scan, t
     seen = []
     monkeypatch.setattr(writing, "render", lambda _, findings: seen.append(findings) or "")
     gated[0].report(tmp_path / "report.html", heart_scan)
-    signs = seen[-1].sets[0].cases[0].signs
-    assert len(signs) == 3 and min(each.agreement for each in signs.values()) > 0.6
+    estimates = seen[-1].sets[0].cases[0].estimates
+    assert len(estimates) == 3 and min(each.agreement for each in estimates.values()) > 0.6
 
 
 def test_gated_and_plain_experts_never_build_on_each_other(gated, hearts, heart_scan, tmp_path):
@@ -96,7 +96,7 @@ def test_swin_moe_learns_two_steps_in_3d(device, small_swin, parts, new_hearts, 
     model = Model(tmp_path / "model", device=device, quiet=True)
     model.learn(parts[0], name="left", steps=70, recipe=small_swin)
     second = model.learn(parts[1], name="right", steps=50, recipe=small_swin)
-    assert second.plan.view.slab and second.stacks_on == ("left",)
+    assert second.plan.preprocessing.slab and second.stacks_on == ("left",)
     assert min(structure.dice for structure in Model(model.folder, device="cpu").evaluate(new_hearts).structures) > 60
 
 

@@ -4,12 +4,12 @@ import torch
 from graftseg.config.recipe_files import load_recipe
 from graftseg.networks import lora
 from graftseg.networks.backbones.checkpoints import fetch
-from graftseg.networks.backbones.vit import even_places
-from graftseg.networks.segmenter import Design, Segmenter
+from graftseg.networks.contract import NetworkSpec, patch_coordinates
+from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
 
 IMAGES = torch.randn(2, 1, 32, 48, generator=torch.Generator().manual_seed(0))
-PLACES = even_places(2, 3).expand(2, -1, -1, -1)
+PLACES = patch_coordinates(2, 3).expand(2, -1, -1, -1)
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def pretrained():
 
 
 def _trained(pretrained, stack, recipe="default", structures=2):
-    network = Segmenter(Design(pretrained, stack, load_recipe(recipe).decoder, 1, 1, structures))
+    network = Segmenter(NetworkSpec(pretrained, stack, load_recipe(recipe).decoder, 1, 1, structures))
     lora.attach(network, 8)
     for _, layer in lora.layers(network):
         torch.nn.init.normal_(layer.up, std=0.05)
@@ -39,7 +39,7 @@ def test_a_stacked_layer_follows_equation_5(pretrained):
 
 
 def test_new_updates_change_nothing_until_trained_and_only_they_are_trained(pretrained):
-    network = Segmenter(Design(pretrained, [], load_recipe("default").decoder, 1, 1, 2)).eval()
+    network = Segmenter(NetworkSpec(pretrained, [], load_recipe("default").decoder, 1, 1, 2)).eval()
     before = network(IMAGES, PLACES)
     lora.attach(network, 8)
     torch.testing.assert_close(network(IMAGES, PLACES), before)
@@ -54,7 +54,7 @@ def test_merging_for_prediction_keeps_the_outputs_and_the_shared_backbone(pretra
     original = {name: tensor.clone() for name, tensor in pretrained.weights.items()}
     stack = [_trained(pretrained, []).own_weights()]
     trained = _trained(pretrained, stack, recipe)
-    merged = Segmenter(Design(pretrained, stack, load_recipe(recipe).decoder, 1, 1, 2))
+    merged = Segmenter(NetworkSpec(pretrained, stack, load_recipe(recipe).decoder, 1, 1, 2))
     merged.frozen(trained.own_weights(), Compute(torch.device("cpu"), torch.float32, 1))
     assert all(layer.up is None for _, layer in lora.layers(merged))
     torch.testing.assert_close(merged(IMAGES, PLACES), trained(IMAGES, PLACES), atol=1e-4, rtol=1e-4)
@@ -73,7 +73,7 @@ def test_continuing_matches_heads_by_structure_name(pretrained):
 def test_experts_have_the_stated_size(recipe, least, most):
     recipe = load_recipe(recipe)
     network = Segmenter(
-        Design(fetch(recipe.backbone), [], recipe.decoder, 1, 7, 13, 2, recipe.gate and torch.zeros(512))
+        NetworkSpec(fetch(recipe.backbone), [], recipe.decoder, 1, 7, 13, 2, recipe.gate and torch.zeros(512))
     )
     lora.attach(network, recipe.updates.rank)
     assert least < sum(weight.numel() for weight in network.parameters() if weight.requires_grad) < most

@@ -7,13 +7,12 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graftseg.config.recipe import Source
 from graftseg.config.recipe_files import load_recipe
+from graftseg.config.sources import ModelSource
 from graftseg.networks import lora
 from graftseg.networks.backbones.checkpoints import fetch
-from graftseg.networks.backbones.vit import even_places
-from graftseg.networks.cache import build
-from graftseg.networks.segmenter import Design
+from graftseg.networks.contract import NetworkSpec, patch_coordinates
+from graftseg.networks.decoders import input_shape
 from graftseg.runtime.devices import Compute
 from graftseg.training.losses.segmentation import segmentation_loss
 
@@ -29,22 +28,25 @@ def backbones(tmp_path_factory):
     folder = tmp_path_factory.mktemp("backbones")
     transformers.ViTModel(vit).save_pretrained(folder / "vit")
     transformers.SwinModel(swin).save_pretrained(folder / "swin")
-    return {name: fetch(Source(name=str(folder / name))) for name in ("vit", "swin")}
+    return {name: fetch(ModelSource(name=str(folder / name))) for name in ("vit", "swin")}
 
 
 def _gradients(recipe, backbones, dtype):
     """Of one step of the recipe's network, by the name of each trained weight."""
     torch.manual_seed(0)
-    compute, slices = Compute(torch.device("cpu"), dtype, 1), 4 if recipe.draws_slabs else 1
-    backbone, text = backbones["swin" if recipe.draws_slabs else "vit"], torch.randn(5) if recipe.gate else None
-    network = build(recipe, Design(backbone, [], recipe.decoder, 1, slices, 2, 1, text))
+    compute, slices = Compute(torch.device("cpu"), dtype, 1), 4 if input_shape(recipe).is_slab else 1
+    backbone, text = (
+        backbones["swin" if input_shape(recipe).is_slab else "vit"],
+        torch.randn(5) if recipe.gate else None,
+    )
+    network = build(recipe, NetworkSpec(backbone, [], recipe.decoder, 1, slices, 2, 1, text))
     lora.attach(network, recipe.updates.rank)
     for _, layer in lora.layers(network):
         torch.nn.init.normal_(layer.up, std=0.05)
     network.place(compute)
     images = torch.nn.functional.interpolate(torch.randn(3, slices, 8, 8), scale_factor=8, mode="bilinear")
     with compute.autocast():
-        logits = network(images, even_places(4, 4).expand(3, -1, -1, -1))
+        logits = network(images, patch_coordinates(4, 4).expand(3, -1, -1, -1))
     targets = torch.stack([images > 0.5, images < -0.5], 1).float().reshape(logits.shape)
     segmentation_loss(logits, targets, torch.ones(()), recipe.objective).backward()
     return {name: weight.grad.flatten() for name, weight in network.named_parameters() if weight.grad is not None}
@@ -53,7 +55,7 @@ def _gradients(recipe, backbones, dtype):
 @pytest.mark.parametrize("name", RECIPES)
 def test_bf16_gradients_are_close_to_fp32_ones(name, backbones):
     recipe = load_recipe(name)
-    narrow = recipe.model_copy(update={"decoder": recipe.decoder.model_copy(update={"widths": (8, 8, 8, 8)})})
+    narrow = recipe.replace(decoder=recipe.decoder.replace(widths=(8, 8, 8, 8)))
     for each in (recipe, narrow):  # the CPU picks its kernels by shape
         exact, rounded = (_gradients(each, backbones, dtype) for dtype in (torch.float32, torch.bfloat16))
         assert exact.keys() == rounded.keys()

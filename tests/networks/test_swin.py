@@ -7,7 +7,8 @@ import transformers
 from graftseg.config.recipe_files import load_recipe
 from graftseg.networks.backbones.checkpoints import fetch
 from graftseg.networks.backbones.swin import SwinBlock, SwinTransformer
-from graftseg.networks.segmenter import Design, Segmenter
+from graftseg.networks.contract import NetworkSpec
+from graftseg.networks.segmenter import Segmenter
 
 RECIPE = load_recipe("swin-moe")
 
@@ -32,18 +33,18 @@ def test_a_stack_of_equal_slices_gives_the_2d_networks_features(pretrained):
 def test_a_token_attends_to_its_own_window_and_no_further(pretrained, size, is_shifted):
     block = SwinBlock(pretrained.architecture, is_shifted).requires_grad_(False)
     block.position_bias.zero_()
-    places = torch.tensor(list(itertools.product(*map(range, size))))
+    coordinates = torch.tensor(list(itertools.product(*map(range, size))))
     sides = torch.tensor([4, 7, 7])
-    windows = (places - sides // 2 * is_shifted * (torch.tensor(size) > sides)) // sides
+    windows = (coordinates - sides // 2 * is_shifted * (torch.tensor(size) > sides)) // sides
     together = (windows[:, None] == windows).all(-1)
-    weights = together * (-0.5 * (places[:, None, 0] - places[:, 0]).abs()).exp()
-    values = torch.randn(1, len(places), 3, 4, generator=torch.Generator().manual_seed(0))
+    weights = together * (-0.5 * (coordinates[:, None, 0] - coordinates[:, 0]).abs()).exp()
+    values = torch.randn(1, len(coordinates), 3, 4, generator=torch.Generator().manual_seed(0))
     attended = block.attend_in_windows(size, 0 * values, values, values)
     torch.testing.assert_close(attended[0].flatten(1), weights / weights.sum(1, True) @ values[0].flatten(1))
 
 
 @pytest.mark.parametrize(("slices", "rows", "columns"), [(2, 2, 2), (6, 3, 5)])
 def test_every_slice_and_pixel_gets_logits_whatever_the_size(pretrained, slices, rows, columns):
-    network = Segmenter(Design(pretrained, [], RECIPE.decoder, 2, slices, 3)).eval()
+    network = Segmenter(NetworkSpec(pretrained, [], RECIPE.decoder, 2, slices, 3)).eval()
     logits = network(torch.randn(1, 2 * slices, 16 * rows, 16 * columns), torch.zeros(1, rows, columns, 2))
     assert logits.shape == (1, 3, slices, 16 * rows, 16 * columns)

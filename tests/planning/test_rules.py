@@ -35,7 +35,7 @@ def _plan(discs, names, side=200, spacing_mm=None, level=100, minutes=5, wander=
 @pytest.mark.parametrize("name", ["left_atrium", "Kidney R", "lungLeft", "femur_l", "RightEye", "LEFT LUNG"])
 def test_a_structure_named_for_a_side_is_never_mirrored(name):
     plan = _plan([(0.5, 0.2)], [name])
-    assert not plan.augmentation.mirror and plan.view.flips == ((),)
+    assert not plan.augmentation.mirror and plan.inference.flips == ((),)
     assert plan.augmentation.rotation_deg < 45
 
 
@@ -55,29 +55,29 @@ def test_pictures_are_turned_freely_only_if_they_have_no_upright():
 
 def test_data_that_is_seen_more_often_is_changed_more():
     short, long = (_plan([(0.3, 0.1)], ["a"], minutes=minutes).augmentation for minutes in (1, 60))
-    assert short.tone < long.tone and short.zoom < long.zoom and short.rotation_deg < long.rotation_deg < 45
+    assert short.intensity < long.intensity and short.zoom < long.zoom and short.rotation_deg < long.rotation_deg < 45
 
 
 def test_thin_structures_and_long_budgets_get_more_pixels():
-    broad, thin = (_plan([(0.5, radius)], ["a"], side=800).view.side_px for radius in (0.3, 0.005))
-    longer = _plan([(0.5, 0.005)], ["a"], side=800, minutes=60).view.side_px
+    broad, thin = (_plan([(0.5, radius)], ["a"], side=800).preprocessing.side_px for radius in (0.3, 0.005))
+    longer = _plan([(0.5, 0.005)], ["a"], side=800, minutes=60).preprocessing.side_px
     assert broad < thin < longer <= 800
 
 
 def test_a_hairline_in_a_large_picture_stays_two_pixels_thick():
-    assert _plan([(0.5, 0.002)], ["a"], side=1500).view.side_px == pytest.approx(1000, rel=0.15)
+    assert _plan([(0.5, 0.002)], ["a"], side=1500).preprocessing.side_px == pytest.approx(1000, rel=0.15)
 
 
 def test_only_ct_gets_a_fixed_window_and_padding_stays_out_of_it():
     volume = {"discs": [(0.5, 0.2)], "names": ["a"], "side": 64, "spacing_mm": (1, 1, 2)}
-    assert _plan(**volume).view.windows == (None,)
-    assert _plan(**volume, channel_names=["CT"]).view.windows[0].centre == pytest.approx(60, abs=1)
-    window = _plan(**volume, level=-3024).view.windows[0]
+    assert _plan(**volume).preprocessing.windows == (None,)
+    assert _plan(**volume, channel_names=["CT"]).preprocessing.windows[0].centre == pytest.approx(60, abs=1)
+    window = _plan(**volume, level=-3024).preprocessing.windows[0]
     assert (window.low, window.centre) == (-1024, pytest.approx(60, abs=1))
 
 
 def test_neighbouring_slices_are_shown_only_when_they_are_near():
-    thin, thick = (_plan([(0.5, 0.2)], ["a"], 64, (1, 1, gap)).view for gap in (1, 10))
+    thin, thick = (_plan([(0.5, 0.2)], ["a"], 64, (1, 1, gap)).preprocessing for gap in (1, 10))
     assert len(thin.context_mm) == 7 and thick.context_mm == (0,)
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from graftseg.datasets import Labels, Structure
-from graftseg.planning.shapes import enclosing, is_single_piece, measure
+from graftseg.planning.shapes import enclosing, is_single_component, measure
 from graftseg.training.hierarchy import share_inside
-from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.label_codes import EncodedLabels
 
 STRUCTURES = [Structure(name, value, frozenset({value})) for value, name in ((5, "a"), (900, "b"))]
 
@@ -13,7 +13,7 @@ def _shapes(*boxes):
     values = np.zeros((20, 20, 20), np.uint16)
     for value, box in boxes:
         values[box] = value
-    return measure(Coded.of(Labels(values, None, (True, True)), STRUCTURES), (1, 1, 1))
+    return measure(EncodedLabels.of(Labels(values, None, (True, True)), STRUCTURES), (1, 1, 1))
 
 
 def test_a_box_is_measured_as_by_hand():
@@ -26,15 +26,15 @@ def test_a_box_is_measured_as_by_hand():
 def test_a_structure_that_sometimes_scatters_is_never_cleaned():
     whole = _shapes((5, np.s_[2:8, 2:8, 2:8]))[0]
     scattered = _shapes((5, np.s_[2:8, 2:8, 2:8]), (5, np.s_[12:15, 12:15, 12:15]))[0]
-    assert is_single_piece([whole] * 9 + [None])
-    assert not is_single_piece([whole] * 19 + [scattered])
-    assert not is_single_piece([whole] * 5)
+    assert is_single_component([whole] * 9 + [None])
+    assert not is_single_component([whole] * 19 + [scattered])
+    assert not is_single_component([whole] * 5)
 
 
 def test_a_lesion_needs_many_cases_to_count_as_single():
     lesions = [_shapes((5, np.s_[2:stop, 2:stop, 2:stop]))[0] for stop in (4, 8, 16)]
-    assert not is_single_piece(lesions * 10)
-    assert is_single_piece(lesions * 20)
+    assert not is_single_component(lesions * 10)
+    assert is_single_component(lesions * 20)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 from graftseg.inference.tiling import tiled_logits
 from graftseg.labels.hierarchy import ancestors
-from graftseg.networks.backbones.vit import even_places
-from graftseg.postprocessing.cleanup import drop_strays
+from graftseg.networks.contract import patch_coordinates
+from graftseg.postprocessing.cleanup import remove_small_components
 from graftseg.postprocessing.joining import join
-from graftseg.postprocessing.segmentation import Drawing
+from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.routing.supports import Spread
 from graftseg.store.records import Structure
 
@@ -27,7 +27,7 @@ VALUES = {"liver": 6, "spleen": 1, "tumour": 300, "necrosis": 7, "kidney": 2}
 )
 def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cut, draws):
     experts = [names[:cut], names[cut:]]
-    maps = [Drawing(own, draw % (len(own) + 1)) for own, draw in zip(experts, draws, strict=True)]
+    maps = [Segmentation(own, draw % (len(own) + 1)) for own, draw in zip(experts, draws, strict=True)]
     before = join(maps[:1], experts[:1], VALUES, PARENTS, {})
     after = join(maps, experts, VALUES, PARENTS, {})
     name_of = {0: None} | {value: name for name, value in VALUES.items()}
@@ -41,7 +41,7 @@ def test_a_voxel_keeps_its_label_or_passes_to_a_structure_nested_in_it(names, cu
 @given(st.permutations(list(VALUES)), arrays(np.bool_, (len(VALUES), 1, 3, 5)))
 def test_with_any_number_of_experts_a_label_only_ever_passes_inward_or_from_a_host(names, draws):
     hosts, name_of = {"tumour": ["spleen"]}, {0: None} | {value: name for name, value in VALUES.items()}
-    maps = [Drawing([name], draw.view(np.uint8)) for name, draw in zip(names, draws, strict=True)]
+    maps = [Segmentation([name], draw.view(np.uint8)) for name, draw in zip(names, draws, strict=True)]
     joined = [join(maps[:count], [[name] for name in names[:count]], VALUES, PARENTS, hosts) for count in range(1, 6)]
     assert np.array_equal(joined[-1] > 0, draws.any(axis=0))
     for before, after, name, draw in zip(joined, joined[1:], names[1:], draws[1:], strict=False):
@@ -51,14 +51,16 @@ def test_with_any_number_of_experts_a_label_only_ever_passes_inward_or_from_a_ho
 
 
 def test_an_experts_unwanted_structure_counts_as_the_one_around_it():
-    maps = [Drawing(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
+    maps = [Segmentation(["liver", "tumour", "spleen"], np.array([[[0, 1, 2, 3]]], np.uint8))]
     assert join(maps, [["liver"]], {"liver": 6}, PARENTS, {}).tolist() == [[[0, 6, 6, 0]]]
 
 
-def _cleaned(row, confidence=150, **single_piece):
+def _cleaned(row, confidence=150, **single_component):
     labels = np.array([[row]], np.uint8)
-    structures = [Structure(name=name, value=0, data_value=0, single_piece=one) for name, one in single_piece.items()]
-    drop_strays(labels, np.full_like(labels, confidence), structures, PARENTS)
+    structures = [
+        Structure(name=name, value=0, data_value=0, single_component=one) for name, one in single_component.items()
+    ]
+    remove_small_components(labels, np.full_like(labels, confidence), structures, PARENTS)
     return labels.ravel().tolist()
 
 
@@ -85,9 +87,9 @@ def test_tiles_leave_no_seam_and_keep_their_places(tokens):
         return F.avg_pool2d(images, 9, 1, 4) + F.interpolate(places.permute(0, 3, 1, 2), scale_factor=16)
 
     slices = torch.randn(1, 2, *(16 * count for count in tokens))
-    positions = F.interpolate(even_places(*tokens).permute(2, 0, 1)[None], scale_factor=16)
+    positions = F.interpolate(patch_coordinates(*tokens).permute(2, 0, 1)[None], scale_factor=16)
     torch.testing.assert_close(
-        tiled_logits(network, slices, even_places(*tokens)), F.avg_pool2d(slices, 9, 1, 4) + positions
+        tiled_logits(network, slices, patch_coordinates(*tokens)), F.avg_pool2d(slices, 9, 1, 4) + positions
     )
 
 

@@ -11,7 +11,7 @@ from graftseg.inference.result import Result
 from graftseg.rendering import fonts
 from graftseg.rendering.colours import PALETTE
 from graftseg.rendering.preview import preview_png
-from graftseg.rendering.slices import Sections, telling_slices
+from graftseg.rendering.slices import ScanSlices, informative_slices
 from graftseg.scans import Scan
 
 
@@ -56,7 +56,7 @@ def test_slices_stand_as_radiologists_read_them_in_true_proportions(thick, store
     assert rows.max() < picture.height / 3 and columns.max() < picture.width / 3
     assert np.ptp(rows) == pytest.approx(np.ptp(columns), abs=3)
     assert np.asarray(picture)[int(rows.mean()), int(columns.mean())].min() > 200, "the image lies under its mask"
-    assert Sections(result.scan).caption(6 if thick == 2 else 1) == f"slice {7 if stored == 1 else 2} of 8"
+    assert ScanSlices(result.scan).caption(6 if thick == 2 else 1) == f"slice {7 if stored == 1 else 2} of 8"
 
 
 def test_one_pixel_of_a_large_photograph_is_ringed_where_it_lies():
@@ -72,9 +72,9 @@ def test_one_pixel_of_a_large_photograph_is_ringed_where_it_lies():
 def test_every_structure_gets_a_slice_and_then_every_lesion():
     areas = np.zeros((3, 200), int)
     areas[0, 20:180], areas[1, 50:60], areas[1, 171], areas[2, 3] = 5000, 300, 2, 1
-    assert telling_slices(areas, 1) == [50, 3]
-    assert telling_slices(areas, 3) == [50, 3, 171]
-    assert sorted(telling_slices(areas, 999)) == list(range(200))
+    assert informative_slices(areas, 1) == [50, 3]
+    assert informative_slices(areas, 3) == [50, 3, 171]
+    assert sorted(informative_slices(areas, 999)) == list(range(200))
 
 
 def test_a_hundred_structures_on_a_slice_each_are_all_shown():
@@ -92,7 +92,7 @@ def test_a_series_shows_the_frame_that_has_the_structure():
     result = _result(mask * 100, mask, ["flash"], spacing_mm=(1, 1, 5))
     rows, columns = _outline(picture := _opened(result))
     assert np.asarray(picture)[int(rows.mean()), int(columns.mean())].min() > 200
-    assert Sections(result.scan, 5).caption(10) == "frame 4 of 5, slice 2 of 3"
+    assert ScanSlices(result.scan, 5).caption(10) == "frame 4 of 5, slice 2 of 3"
 
 
 def test_an_empty_mask_on_a_blank_scan_shows_slices_and_no_legend():
@@ -103,7 +103,7 @@ def test_an_empty_mask_on_a_blank_scan_shows_slices_and_no_legend():
 
 def test_cts_window_takes_in_a_structure_that_is_not_soft_tissue():
     units = np.repeat([-1000, -800, 40, 900], 10) * np.ones((4, 40, 1))
-    sections = Sections(scan := Scan.from_array(units.T, (1, 1, 3)))
+    sections = ScanSlices(scan := Scan.from_array(units.T, (1, 1, 3)))
     plane = sections.plane(scan.pixels, 0)
     assert sections.window({0: plane == 40}) == (-160, 240)
     assert sections.window({0: plane == -800})[0] < -800 and sections.window({0: plane == 900})[1] > 900

@@ -19,7 +19,7 @@ from variants import derive, voxels, write_livers
 from graftseg import GraftsegError, Model
 from graftseg.inference import segmenting
 from graftseg.inference.predictor import Predictor
-from graftseg.rendering.slices import Sections
+from graftseg.rendering.slices import ScanSlices
 from graftseg.report import examining, slices, writing
 from graftseg.report.tsne import tsne
 from graftseg.scans import Scan
@@ -118,15 +118,15 @@ def test_labels_that_the_model_does_not_know_give_signs_and_say_why(findings, ne
 def test_the_signs_judge_the_mask_that_is_shown(findings, heart_scan, monkeypatch):
     """The network is the same each time. Only the step after it, which makes the shown mask, differs."""
 
-    def signs(change):
+    def estimates(change):
         monkeypatch.setattr(segmenting, "drop_strays", lambda labels, *_: change(labels))
         (case,) = findings(ADAPTED, heart_scan).sets[0].cases
-        return case.signs["blood"]
+        return case.estimates["blood"]
 
-    clean, spoilt = signs(lambda _: None), signs(lambda labels: labels[:, :14].fill(1))
-    assert clean.quality > 0.5 and clean.likeness > 0.5
+    clean, spoilt = estimates(lambda _: None), estimates(lambda labels: labels[:, :14].fill(1))
+    assert clean.quality > 0.5 and clean.prototype_similarity > 0.5
     assert spoilt.confidence < clean.confidence / 2 and spoilt.plausibility < 0.8 * clean.plausibility
-    assert signs(lambda labels: labels.fill(0)).quality == 0
+    assert estimates(lambda labels: labels.fill(0)).quality == 0
 
 
 def test_an_adaptation_without_a_first_expert_is_plotted_from_the_backbone(findings, new_moles, tmp_path):
@@ -142,8 +142,8 @@ def test_an_adaptation_without_a_first_expert_is_plotted_from_the_backbone(findi
 def test_an_expert_that_learned_the_source_stands_for_before(findings, heart_scan, cts, monkeypatch):
     model = Snapshot.open(ADAPTED)
     heart, ct, mole = model.experts
-    adaptation = ct.adaptation.model_copy(update={"started_from": None, "had_source": True})
-    experts = heart, ct.model_copy(update={"adaptation": adaptation}), mole
+    adaptation = ct.adaptation.replace(started_from=None, had_source=True)
+    experts = heart, ct.replace(adaptation=adaptation), mole
     monkeypatch.setattr(Snapshot, "open", lambda _: replace(model, experts=experts))
     alignment = findings(ADAPTED, heart_scan, cts / "imagesTr" / "heart_500_0000.nii.gz").alignments["ct"]
     assert (alignment.start, alignment.cases) == ("heart", (1, 1))
@@ -163,7 +163,7 @@ def test_500_cases_of_pure_noise_stay_under_25_mb(shape):
     noise = np.random.default_rng(0).random(shape)
     scan = Scan.from_array(noise, (1, 1, 1) if len(shape) == 3 else None)
     masks = [(scan.pixels[0] > cut, scan.pixels[0] < cut / 50) for cut in (0.5, 0.99)]
-    reel = slices.reel(Sections(scan), lambda: masks, slices.allowance(500))
+    reel = slices.reel(ScanSlices(scan), lambda: masks, slices.allowance(500))
     assert reel.slides and 500 * len(json.dumps(asdict(reel))) < 20e6
 
 
@@ -194,11 +194,8 @@ def clinic_data(tmp_path_factory, new_hearts, cts, new_moles):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory, clinic_data):
     out, model = tmp_path_factory.mktemp("report") / "report.html", Snapshot.open(ADAPTED)
-    renamed = [
-        e.model_copy(update={"structures": (e.structures[0].model_copy(update={"name": MARKUP}),)})
-        for e in model.experts
-    ]
-    renamed[2] = renamed[2].model_copy(update={"name": MARKUP, "family": MARKUP})
+    renamed = [e.replace(structures=(e.structures[0].replace(name=MARKUP),)) for e in model.experts]
+    renamed[2] = renamed[2].replace(name=MARKUP, family=MARKUP)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Snapshot, "open", lambda _: replace(model, experts=tuple(renamed)))
         Model(ADAPTED, quiet=True).report(out, clinic_data)

@@ -6,8 +6,8 @@ from scipy import ndimage
 from variants import HEART, derive, write_livers
 
 from graftseg import GraftsegError, Model
-from graftseg.networks.cache import Library
-from graftseg.postprocessing.segmentation import Drawing
+from graftseg.networks.cache import ModelCache
+from graftseg.postprocessing.segmentation import Segmentation
 
 
 def _core(image, labels):
@@ -50,7 +50,9 @@ def test_training_further_starts_from_the_weights_and_takes_over(model, hearts, 
 def test_a_replacement_for_sided_structures_stops_mirroring(clinic, moles, tmp_path):
     model = Model(shutil.copytree(clinic.folder, tmp_path / "m"), quiet=True)
     assert len(model.info()["experts"][1]["plan"]["view"]["flips"]) > 1
-    assert model.learn(moles, name="eye", replaces="mole", labels={1: "left_eye"}, steps=1).plan.view.flips == ((),)
+    assert model.learn(moles, name="eye", replaces="mole", labels={1: "left_eye"}, steps=1).plan.inference.flips == (
+        (),
+    )
 
 
 @pytest.mark.parametrize("order", [("organ", "spot"), ("spot", "organ")])
@@ -70,8 +72,8 @@ def test_the_inner_structure_wins_in_either_order(order, hearts, new_hearts, hea
     assert result.structure("organ").sum() > 4 * spot.sum()
     assert model.predict(scan, structures=["Spot"]).experts == ("spot",)
     assert model.evaluate(data["organ"]).dice > 88
-    guides = [[guide["name"] for guide in expert["guides"]] for expert in model.info()["experts"]]
-    assert guides == [[], ["organ"] if order[0] == "organ" else []]
+    auxiliaries = [[guide["name"] for guide in expert["guides"]] for expert in model.info()["experts"]]
+    assert auxiliaries == [[], ["organ"] if order[0] == "organ" else []]
     assert model.predict(scan, expert="spot").labels == {order.index("spot") + 1: "spot"}
 
 
@@ -88,7 +90,11 @@ def test_a_lesion_that_is_labelled_alone_is_guided_by_the_familys_organ(tmp_path
     model = Model(tmp_path / "m", quiet=True)
     model.learn(organs, name="liver", steps=40)
     plan = model.learn(lesions, name="tumour", steps=80).plan
-    assert (plan.augmentation.planted, plan.view.levelled_by, plan.view.smoothing_mm) == (("tumour",), "liver", 0)
+    assert (
+        plan.augmentation.synthetic_lesions,
+        plan.inference.normalising_organ,
+        plan.inference.smoothing_mm,
+    ) == (("tumour",), "liver", 0)
     assert [structure.dice > 70 for structure in model.evaluate(new).structures] == [True, True]
     result = model.predict(new / "imagesTr" / "liver_01_0000.nii.gz", structures=["tumour"])
     assert (result.experts, set(np.unique(result.mask))) == (("tumour",), {0, 2})
@@ -99,13 +105,13 @@ def draw_boxes(monkeypatch):
     """Makes every expert draw each of its structures as a given box of slices, rows and columns."""
 
     def use(boxes):
-        def draw(_, scan, expert, care=None):
+        def draw(_, scan, expert, options=None):
             indices = np.zeros(scan.geometry.shape, np.uint8)
             for index, structure in enumerate(expert.structures, 1):
                 indices[boxes[structure.name]] = index
-            return Drawing([head.name for head in expert.heads], indices)
+            return Segmentation([head.name for head in expert.heads], indices)
 
-        monkeypatch.setattr(Library, "draw", draw)
+        monkeypatch.setattr(ModelCache, "draw", draw)
 
     return use
 

@@ -19,7 +19,7 @@ def _widen(model):
     """Makes the model's first expert accept nearly anything, as one of two scans could in release 0.4.0."""
     with writing(model.folder) as writer:
         first, *others = writer.model.experts
-        writer.keep_only([first.revised(acceptance=first.acceptance.model_copy(update={"threshold": 1.9})), *others])
+        writer.keep_only([first.replace(acceptance=first.acceptance.replace(threshold=1.9)), *others])
 
 
 def _inverted(image, labels):

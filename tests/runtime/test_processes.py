@@ -75,8 +75,8 @@ def test_two_processes_learn_and_predict_as_one_does(tmp_path, monkeypatch, cont
     derive(both, tmp_path / "livers", {"liver": 1}, lambda image, labels: (40 - image, labels > 0), ["CT"])
     shutil.copytree(both / "imagesTr", "inbox")
     alone = Model(shutil.copytree(FIXTURE / "model", "alone"), device="cpu", threads=1, quiet=True)
-    team = Model(shutil.copytree(FIXTURE / "model", "team"), device="cpu", quiet=True)
-    earlier = team.predict_files("inbox", "shared", expert="liver")
+    processes = Model(shutil.copytree(FIXTURE / "model", "team"), device="cpu", quiet=True)
+    earlier = processes.predict_files("inbox", "shared", expert="liver")
     shutil.copytree(write_livers(tmp_path / "others", 2, seed=0, side=36) / "imagesTr", "other")
     Path("member.py").write_text(MEMBER)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -87,7 +87,7 @@ def test_two_processes_learn_and_predict_as_one_does(tmp_path, monkeypatch, cont
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
 
     assert "nowhere" in first["error"] and second["error"] == first["error"]
-    assert first["name"] == second["name"] == "better" and team.experts == ["liver", "better"]
+    assert first["name"] == second["name"] == "better" and processes.experts == ["liver", "better"]
     assert first["weights"] == second["weights"] and first["crops"][-1] != second["crops"][-1]
     single = alone.learn("livers", name="better", replaces="liver", steps=STEPS)
     assert single.licence == "CC0-1.0"  # it goes with the weights
@@ -95,11 +95,11 @@ def test_two_processes_learn_and_predict_as_one_does(tmp_path, monkeypatch, cont
     assert len(first["crops"][-1] + second["crops"][-1]) == single.plan.batch
     before, one, two = (
         model.evaluate("livers", expert=expert).dice
-        for model, expert in ((alone, "liver"), (alone, "better"), (team, "better"))
+        for model, expert in ((alone, "liver"), (alone, "better"), (processes, "better"))
     )
     assert before < 50 < two and two == pytest.approx(one, abs=5)
 
-    team.predict_files("inbox", "expected", expert="liver", preview=True)
+    processes.predict_files("inbox", "expected", expert="liver", preview=True)
     assert contents(Path("masks")) == contents(Path("expected")) and first["cases"] == second["cases"]
     assert (first["written"], second["written"]) == (3, 2) and printed.stdout.count("Wrote 5 of 5") == 1
     assert first["again"] == second["again"] == [f"other_{outcome.output}" for outcome in earlier[:2]]

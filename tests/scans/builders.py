@@ -11,9 +11,9 @@ from scipy.spatial.transform import Rotation
 AFFINE = np.array([[1.5, 0, 0, -10], [0, 2, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])
 SHAPE = (6, 5, 4)
 ORIENTATIONS = [
-    np.column_stack([axes, signs])
+    np.column_stack([axes, estimates])
     for axes in itertools.permutations(range(3))
-    for signs in itertools.product((1, -1), repeat=3)
+    for estimates in itertools.product((1, -1), repeat=3)
 ]
 
 

@@ -28,7 +28,7 @@ def test_any_orientation_and_tilt_is_placed_by_the_slices_positions(tmp_path, se
     scan = read_scan(save_all(series, tmp_path / "ct"))
     write_labels(scan.pixels[0].astype(np.uint8), scan, tmp_path / "out.nii")
     assert is_in_place(scan, VALUES, affine) and is_in_place(read_scan(tmp_path / "out.nii"), VALUES, affine)
-    qform, code = nib.load(tmp_path / "out.nii").get_qform(coded=True)
+    qform, code = nib.load(tmp_path / "out.nii").get_qform(encoded=True)
     assert code > 0 and np.allclose(qform, scan.native.affine, atol=0.01) == (seed % 3 == 0)
 
 
@@ -206,7 +206,7 @@ def test_images_with_no_position_are_a_picture_each(tmp_path):
     save(image(cine, uid.UltrasoundMultiFrameImageStorage, FrameTime=30), tmp_path / "c.dcm")
     found = find_inputs([tmp_path])
     scans = [read_scan(each.paths) for each in found]
-    assert [each.name for each in found] == ["a", "b.1", "c"] and all(scan.is_picture for scan in scans)
+    assert [each.name for each in found] == ["a", "b.1", "c"] and all(scan.is_2d for scan in scans)
     for scan, expected in zip(scans, (grey[None], np.moveaxis(colour, 2, 0), cine), strict=True):
         assert np.array_equal(scan.pixels[:, 0], expected) and scan.may_be_time == (expected is cine)
     with pytest.raises(DataError, match="both frames and colours"):

@@ -43,7 +43,7 @@ def save_deep_tiff(path, values, *, deflate=False, photometric=2, planar=1):
 def test_grey_is_one_channel_however_it_is_saved(tmp_path, mode, ending):
     scan = read_scan(save_picture(tmp_path / f"a{ending}", Image.fromarray(GREY).convert(mode)))
     assert np.array_equal(scan.pixels, GREY[None, None])
-    assert scan.is_picture and scan.geometry.spacing_mm == (1, 1, 1) and label_suffix(Path("a.JPG")) == ".png"
+    assert scan.is_2d and scan.geometry.spacing_mm == (1, 1, 1) and label_suffix(Path("a.JPG")) == ".png"
 
 
 def test_colour_is_three_channels_without_alpha(tmp_path):

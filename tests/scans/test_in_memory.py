@@ -13,7 +13,7 @@ from graftseg.scans import read_scan, scan_of_image, write_labels
 
 def assert_same(scan, other):
     assert np.array_equal(scan.pixels, other.pixels) and scan.geometry.matches(other.geometry)
-    assert (scan.is_picture, scan.may_be_time) == (other.is_picture, other.may_be_time)
+    assert (scan.is_2d, scan.may_be_time) == (other.is_2d, other.may_be_time)
 
 
 def own_values(scan):

@@ -23,7 +23,7 @@ def test_z_runs_to_superior_y_to_posterior_and_x_to_the_left(tmp_path):
     assert scan.pixels.dtype == np.float32 and scan.pixels.flags.c_contiguous and scan.pixels.flags.writeable
     assert scan.geometry.spacing_mm == (3, 2, 1.5)
     assert np.allclose(scan.geometry.affine @ [0, 0, 0, 1], AFFINE @ [5, 4, 0, 1])
-    assert not scan.is_picture and label_suffix(Path("a.NII")) == ".nii"
+    assert not scan.is_2d and label_suffix(Path("a.NII")) == ".nii"
 
 
 @pytest.mark.parametrize("affine", [AFFINE, oblique(20, -30, 10), oblique(0, 0, 45)])

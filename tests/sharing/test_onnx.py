@@ -13,7 +13,6 @@ from PIL import Image
 from scipy import ndimage, special
 
 from graftseg import GraftsegError, Model
-from graftseg.inference.test_time_augmentation import usual_looks
 from graftseg.metrics import dice
 from graftseg.sharing.validation import trial
 from graftseg.store.folder import Snapshot
@@ -56,15 +55,15 @@ def _labels(session, plan, pixels, size, gap):
         images = slices[:, shown, top:bottom, left:right].swapaxes(0, 1).reshape(len(indices), -1, *size)
         images = _resized(images, [max(1, round(side * zoom / 16)) * 16 for side in size])
         box = np.divide(crop, (height, width, height, width), dtype=np.float32)
-        chances = session.run(None, {"images": images, "box": box})[0]
-        chances = special.expit(_resized(special.logit(chances.clip(1e-30, 1 - 1e-7)), size))
-        return np.pad(chances, ((0, 0), (0, 0), (top, height - bottom), (left, width - right)))
+        probabilities = session.run(None, {"images": images, "box": box})[0]
+        probabilities = special.expit(_resized(special.logit(probabilities.clip(1e-30, 1 - 1e-7)), size))
+        return np.pad(probabilities, ((0, 0), (0, 0), (top, height - bottom), (left, width - right)))
 
     crops = dict.fromkeys(range(count), (0, 0, height, width))
     if plan["locating"]:
         n = min(max(round(plan["locating"]["gap_mm"] / gap), 1), count)
         looks = (run([index], zoom=plan["locating"]["zoom"])[0] for index in range(n // 2, count, n))
-        first = _cleaned(np.stack([_heads(chances, plan) for chances in looks]), plan)
+        first = _cleaned(np.stack([_heads(probabilities, plan) for probabilities in looks]), plan)
         crops = _located(first, n, count, plan) or crops
         if plan["levelled_by"] and (organ := _members(first, [plan["levelled_by"]], plan)).any():
             slices -= np.median(slices[:, n // 2 :: n][:, organ], 1)[:, None, None, None]
@@ -73,15 +72,17 @@ def _labels(session, plan, pixels, size, gap):
     seen, sigma = sorted({*list(crops)[::k], max(crops)}), plan["smoothing_mm"] / (k * gap)
     size = 5 if k * gap <= plan["sharing_mm"] else 1
     runs = [(list(alike), crop) for crop, alike in groupby(seen, lambda index: tuple(crops[index]))]
-    chances = np.concatenate([run(own[i : i + size], crop) for own, crop in runs for i in range(0, len(own), size)])
+    probabilities = np.concatenate(
+        [run(own[i : i + size], crop) for own, crop in runs for i in range(0, len(own), size)]
+    )
     if reach := int(2 * sigma):
         apart = np.subtract.outer(range(len(seen)), range(len(seen)))
         weights = np.exp(-0.5 * (apart / sigma) ** 2, dtype=np.float32) * (abs(apart) <= reach)
-        chances = np.tensordot(weights / weights.sum(1, keepdims=True), chances, 1)
+        probabilities = np.tensordot(weights / weights.sum(1, keepdims=True), probabilities, 1)
     heads = np.zeros(pixels.shape[1:], np.uint16)
     for index in crops:
         lower, share = divmod(float(np.interp(index, seen, range(len(seen)))), 1)
-        between = (1 - share) * chances[int(lower)] + share * chances[min(int(lower) + 1, len(seen) - 1)]
+        between = (1 - share) * probabilities[int(lower)] + share * probabilities[min(int(lower) + 1, len(seen) - 1)]
         heads[index] = _heads(_resized(between, heads.shape[1:]), plan)
     return np.array([0, *(head["label"] for head in plan["heads"])])[_cleaned(heads, plan)]
 
@@ -108,11 +109,13 @@ def _normalised(pixels, window, size):
     return (3 * np.arcsinh((resized - window["centre"]) / (3 * window["spread"]))).astype(np.float32)
 
 
-def _heads(chances, plan):
+def _heads(probabilities, plan):
     """0, or 1 + the place of the head that wins."""
     ranks, outermost = (np.array([head[key] for head in plan["heads"]]) for key in ("rank", "outermost"))
-    scores = chances + ranks[:, None, None] * (chances > plan["threshold"])
-    return (scores.argmax(0) + 1) * (np.maximum(chances.max(0), chances[outermost].sum(0)) > plan["threshold"])
+    scores = probabilities + ranks[:, None, None] * (probabilities > plan["threshold"])
+    return (scores.argmax(0) + 1) * (
+        np.maximum(probabilities.max(0), probabilities[outermost].sum(0)) > plan["threshold"]
+    )
 
 
 def _members(heads, names, plan):
@@ -125,27 +128,27 @@ def _cleaned(heads, plan):
     for head in sorted((h for h in plan["heads"] if h["single_piece"]), key=lambda head: -len(head["inside"])):
         pieces, _ = ndimage.label(_members(heads, [head["name"]], plan), np.ones((3, 3, 3)))
         sizes = np.bincount(pieces.ravel())[1:]
-        strays = np.append(False, sizes < sizes.max(initial=0) / 2)[pieces]
-        heads[strays] = places[head["inside"][0]] if head["inside"] else 0
+        false_positives = np.append(False, sizes < sizes.max(initial=0) / 2)[pieces]
+        heads[false_positives] = places[head["inside"][0]] if head["inside"] else 0
     return heads
 
 
 def _located(first, n, count, plan):
-    locating = plan["locating"]
-    if not all(_members(first, [name], plan).any() for name in locating["frame"]):
+    roi = plan["locating"]
+    if not all(_members(first, [name], plan).any() for name in roi["frame"]):
         return None
     whole = np.array([False, *(head["single_piece"] for head in plan["heads"])])[first]
-    box = ndimage.find_objects((_members(first, locating["frame"], plan) | whole).astype(np.uint8))[0]
+    box = ndimage.find_objects((_members(first, roi["frame"], plan) | whole).astype(np.uint8))[0]
 
     def widened(spans):
         ends = []
         for span, limit in zip(spans[1:], first.shape[1:], strict=True):
-            side = min(-(-max(span.stop - span.start + 32, locating["window_px"]) // 16) * 16, limit)
+            side = min(-(-max(span.stop - span.start + 32, roi["window_px"]) // 16) * 16, limit)
             start = min(max((span.start + span.stop - side) // 2, 0), limit - side)
             ends.append((start, start + side))
         return np.ravel(ends, "F")
 
-    if not locating["follows"]:
+    if not roi["follows"]:
         return dict.fromkeys(range(count), widened(box))
     crops, low, high = {}, box[0].start, box[0].stop - 1
     for index in range(max(n // 2 + (low - 2) * n + 1, 0), min(n // 2 + (high + 2) * n, count)):
@@ -191,7 +194,7 @@ def test_onnx_runtime_alone_gives_our_mask_of_slices_that_need_tiles(tmp_path):
     fixture = FIXTURES / "format-4"
     liver, pixel_mm = (
         nib.load(fixture / "scans/liver.nii.gz"),
-        Snapshot.open(fixture / "model").experts[0].plan.view.pixel_mm,
+        Snapshot.open(fixture / "model").experts[0].plan.preprocessing.pixel_mm,
     )
     copies = int(448 * pixel_mm / (liver.shape[0] * liver.header.get_zooms()[0])) + 1
     nib.save(nib.Nifti1Image(np.tile(liver.get_fdata(), (copies, 1, 1)), liver.affine), tmp_path / "wide.nii")
@@ -203,9 +206,9 @@ def mirrored(tmp_path_factory):
     """A mirroring expert's graph, its own network, and its view."""
     model, path = Snapshot.open(FIXTURES / "format-1/model"), tmp_path_factory.mktemp("onnx") / "a.onnx"
     Model(model.folder).export("mole", path, format="onnx")
-    with trial(model) as library:
-        network = library.network(expert := model.expert("mole"))
-    return onnxruntime.InferenceSession(path), network, expert.plan.view
+    with trial(model) as cache:
+        network = cache.network(expert := model.expert("mole"))
+    return onnxruntime.InferenceSession(path), network, expert.plan.preprocessing
 
 
 def test_the_graph_takes_any_batch_and_size(mirrored):
@@ -217,12 +220,12 @@ def test_the_graph_takes_any_batch_and_size(mirrored):
 
 @pytest.mark.parametrize("tokens", [(28, 2), (29, 2), (2, 49), (31, 33)])
 def test_the_graph_cuts_a_large_slice_into_the_tiles_that_we_do(tokens, mirrored):
-    session, network, view = mirrored
+    session, network, preprocessing = mirrored
     height, width = (16 * count for count in tokens)
     images = np.random.default_rng(0).normal(size=(1, 3, height, width)).astype(np.float32)
     window, whole = (slice(16, 16 + height), slice(0, width)), (height + 48, width + 16)
     with torch.no_grad():
-        logits = [look.logits(network, torch.from_numpy(images), window, whole) for look in usual_looks(view)]
+        logits = [look.logits(network, torch.from_numpy(images), window, whole) for look in usual_looks(preprocessing)]
     box = np.divide((16, 0, 16 + height, width), (*whole, *whole), dtype=np.float32)
     theirs = session.run(None, {"images": images, "box": box})[0]
     assert np.allclose(special.logit(theirs), torch.stack(logits).mean(0), atol=1e-3)

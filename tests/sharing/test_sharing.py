@@ -190,7 +190,7 @@ def test_a_replacement_takes_nothing_over_where_it_is_imported(copy, away, expor
     home.import_expert(variant(exported(home, "heart")), name="better")
     with writing(home.folder) as writer:
         writer.keep_only(
-            [*writer.model.experts[:-1], records(home)["better"].revised(family="heart", replaces="heart")]
+            [*writer.model.experts[:-1], records(home)["better"].replace(family="heart", replaces="heart")]
         )
     assert home.predict(HEART).experts == ("better", "cavity")
     extend(away, exported(home, "better"), "heart")
@@ -309,7 +309,7 @@ def test_forgetting_names_those_that_depend_on_it(copy, contents):
             model.forget(name)
     assert contents(model.folder) == before
     liver, tumour = list(records(model).values())[:2]
-    only_guided = tumour.revised(stacks_on=())
+    only_guided = tumour.replace(stacks_on=())
     assert dependencies(only_guided, [liver, only_guided]) == [liver]
 
 
@@ -324,7 +324,7 @@ def test_forgetting_names_those_that_started_from_it_and_leaves_their_masks(copy
 def test_forgetting_undoes_a_replacement_and_leaves_the_others_in_their_order(away, exported):
     away.import_expert(exported(1, "heart"))
     with writing(away.folder) as writer:
-        writer.commit(*(writer.model.experts[0].revised(name=name, replaces="heart") for name in "abc"))
+        writer.commit(*(writer.model.experts[0].replace(name=name, replaces="heart") for name in "abc"))
     serving = [away.predict(HEART).experts]
     for name in ("c", "heart", "b"):
         away.forget(name)
@@ -337,7 +337,7 @@ def test_what_lay_in_a_forgotten_structure_lies_in_what_was_around_it():
     base = records(stored(1))["heart"]
 
     def expert(name, **nesting):
-        return base.revised(name=name, structures=(base.structures[0].model_copy(update={"name": name}),), **nesting)
+        return base.replace(name=name, structures=(base.structures[0].replace(name=name),), **nesting)
 
     family = [
         expert("left"),

@@ -22,7 +22,7 @@ def folder(tmp_path):
 
 def commit(writer, name):
     weights = writer.stage("experts", name, ".safetensors", name.encode())
-    writer.commit(writer.model.experts[0].revised(name=name, family=name, weights=weights))
+    writer.commit(writer.model.experts[0].replace(name=name, family=name, weights=weights))
 
 
 def add(folder, name):
@@ -120,7 +120,7 @@ def test_forgetting_also_deletes_an_unlisted_record_of_the_same_expert(folder, c
     older, before = (folder / "model.json").read_bytes(), contents(folder / "experts")
     with writing(folder) as writer:
         weights = writer.stage("experts", "new", ".safetensors", b"new")
-        writer.commit(writer.model.experts[0].revised(name="new", weights=weights, licence="MIT"))
+        writer.commit(writer.model.experts[0].replace(name="new", weights=weights, licence="MIT"))
     (folder / "model.json").write_bytes(older)
     add(folder, "new")
     Model(folder).forget("new")

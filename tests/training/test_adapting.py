@@ -33,7 +33,7 @@ def test_an_expert_alone_adapts_to_ct_never_reads_its_labels_and_changes_no_othe
     before = model.predict(heart_scan)
     expert = model.adapt(from_expert="heart", target=target, name="ct", steps=50)
     assert (expert.family, expert.replaces, expert.adaptation.verdict) == ("ct", "heart", "plausible")
-    assert list(expert.adaptation.signs) == list(HEART)
+    assert list(expert.adaptation.estimates) == list(HEART)
     after, adapted = model.predict(heart_scan), model.evaluate(new_cts)
     assert after.experts == ("heart",) and np.array_equal(before.mask, after.mask)
     assert not adapted.failures and adapted.dice > max(80, model.evaluate(new_cts, expert="heart").dice + 10)
@@ -56,7 +56,7 @@ def test_colour_pictures_teach_grey_ones(moles, new_moles, tmp_path):
         Image.open(path).convert("L").save(path)
     model = Model(tmp_path / "m", quiet=True)
     expert = model.adapt(source=moles, target=target, name="grey", steps=70, labels={1: "mole"})
-    assert expert.plan.view.channels == 1 and [s.name for s in expert.structures] == ["mole"]
+    assert expert.plan.preprocessing.channels == 1 and [s.name for s in expert.structures] == ["mole"]
     assert model.evaluate(test).dice > 80
 
 
@@ -90,8 +90,8 @@ def test_the_papers_recipe_is_stored_routed_and_built_on_like_any_expert(model, 
 def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path):
     model = Model(shutil.copytree(FORMAT_2 / "model", tmp_path / "model"), quiet=True)
     expert = model.adapt(from_expert="tumour", target=FORMAT_2 / "scans" / "liver.nii.gz", name="later", steps=2)
-    assert expert.adaptation.signs["tumour"].plausibility is None and expert.adaptation.verdict == "doubtful"
-    assert [guide.name for guide in expert.guides] == ["liver"] and expert.parents == {"tumour": "liver"}
+    assert expert.adaptation.estimates["tumour"].plausibility is None and expert.adaptation.verdict == "doubtful"
+    assert [guide.name for guide in expert.auxiliaries] == ["liver"] and expert.parents == {"tumour": "liver"}
     assert model.predict(FORMAT_2 / "scans" / "liver.nii.gz", expert="later").status == "ok"
 
 

@@ -7,8 +7,8 @@ import pytest
 from variants import derive, voxels
 
 from graftseg import Model
-from graftseg.networks.cache import Library
-from graftseg.postprocessing.segmentation import Drawing
+from graftseg.networks.cache import ModelCache
+from graftseg.postprocessing.segmentation import Segmentation
 
 
 @pytest.fixture
@@ -16,13 +16,13 @@ def by_level(monkeypatch):
     """The images have a level for each structure. Makes every expert predict the levels that it is given by name."""
 
     def use(levels):
-        def draw(_, scan, expert, care=None):
+        def draw(_, scan, expert, options=None):
             indices = np.zeros(scan.geometry.shape, np.uint8)
             for index, structure in enumerate(expert.structures, 1):
                 indices[np.isin(np.rint(scan.pixels[0] / 100), levels[structure.name])] = index
-            return Drawing([head.name for head in expert.heads], indices)
+            return Segmentation([head.name for head in expert.heads], indices)
 
-        monkeypatch.setattr(Library, "draw", draw)
+        monkeypatch.setattr(ModelCache, "draw", draw)
 
     return use
 

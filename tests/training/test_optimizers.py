@@ -13,7 +13,7 @@ def test_adamw_matches_pytorchs():
     torch.manual_seed(0)
     ours = torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 3, bias=False) for _ in range(2)))
     theirs, x = copy.deepcopy(ours), torch.randn(2, 3, 8, 8) * 9
-    optimizer = Optimizer(ours, PAPER.model_copy(update={"weight_decay": 0.5}))
+    optimizer = Optimizer(ours, PAPER.replace(weight_decay=0.5))
     oracle = torch.optim.AdamW(theirs.parameters(), 1e-3, weight_decay=0.5)
     for _ in range(20):
         for network in (ours, theirs):

@@ -7,46 +7,46 @@ import numpy as np
 import torch
 
 from graftseg.store.priors import Prior, Spread
-from graftseg.training.pseudo_labels.filtering import vet
-from graftseg.training.pseudo_labels.predictions import Proposal
+from graftseg.training.pseudo_labels.filtering import filter_pseudo_labels
+from graftseg.training.pseudo_labels.predictions import RawPrediction
 
 SHAPE, UNKNOWN = (40, 60, 60), 3
 LARGE, SMALL = np.s_[24:36, 10:30, 10:30], np.s_[20:28, 38:48, 38:48]
 
 
-def prior(voxels, place=(0, 0, 0), presence=1.0, pieces=1, is_dark=False):
+def prior(voxels, place=(0, 0, 0), presence=1.0, components=1, is_dark=False):
     places = tuple(Spread(middle=middle, scatter=1) for middle in place)
     size = Spread(middle=math.log(voxels), scatter=0.2 if presence == 1 else 1.5)
-    return Prior(presence=presence, pieces=pieces, log_size=size, place=places, is_dark=is_dark)
+    return Prior(presence=presence, components=pieces, log_size=size, place=places, is_dark=is_dark)
 
 
 ORGANS = [prior(4800, (3, -12, -12)), prior(800, (-3, 12, 12))]
 
 
-def vetted(drawn, tissues=((LARGE, 1), (SMALL, 2)), priors=ORGANS, is_ct=False):
+def pseudo_labels(drawn, tissues=((LARGE, 1), (SMALL, 2)), priors=ORGANS, is_ct=False):
     """`drawn` has the place, structure and chance of each piece, and `tissues` the place and brightness of each."""
-    values, outer, chance = np.zeros(SHAPE, np.float32), np.ones(SHAPE, np.uint8), np.zeros(SHAPE, np.float32)
+    values, outer, probability = np.zeros(SHAPE, np.float32), np.ones(SHAPE, np.uint8), np.zeros(SHAPE, np.float32)
     for place, value in tissues:
         values[place] = value
     for place, structure, own in drawn:
-        outer[place], chance[place] = structure, own
-    proposal = Proposal(outer, chance, np.zeros_like(outer), np.zeros(SHAPE, bool), np.ones(3), (0, 1, 2))
+        outer[place], probability[place] = structure, own
+    proposal = RawPrediction(outer, probability, np.zeros_like(outer), np.zeros(SHAPE, bool), np.ones(3), (0, 1, 2))
     entry = SimpleNamespace(darkest=torch.tensor([-2.0]))
     outermost = {index: [index] for index in range(len(priors))}
-    return vet(proposal, entry, torch.from_numpy(values)[:, None], outermost, priors, is_ct)
+    return filter_pseudo_labels(proposal, entry, torch.from_numpy(values)[:, None], outermost, priors, is_ct)
 
 
 def test_a_false_organ_far_from_the_others_is_background_though_it_is_larger_and_surer():
     false = np.s_[0:9, 10:21, 40:50]
-    result = vetted([(LARGE, 1, 0.95), (SMALL, 2, 0.9), (false, 2, 0.99)], ((LARGE, 1), (SMALL, 2), (false, 2)))
-    codes = result.coded.codes
+    result = pseudo_labels([(LARGE, 1, 0.95), (SMALL, 2, 0.9), (false, 2, 0.99)], ((LARGE, 1), (SMALL, 2), (false, 2)))
+    codes = result.encoded.codes
     assert (codes[LARGE] == 1).all() and (codes[SMALL] == 2).all()
-    assert not codes[false].any() and result.strays[false].all()
+    assert not codes[false].any() and result.false_positives[false].all()
 
 
 def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is_unknown():
     leak, missed = np.s_[24:36, 30:36, 10:30], np.s_[24:36, 5:10, 10:30]
-    codes = vetted([(LARGE, 1, 0.95), (leak, 1, 0.95)], ((LARGE, 1), (missed, 1))).coded.codes
+    codes = pseudo_labels([(LARGE, 1, 0.95), (leak, 1, 0.95)], ((LARGE, 1), (missed, 1))).encoded.codes
     assert (codes[LARGE] == 1).all() and not codes[24:36, 32:36, 10:30].any()
     assert (codes[24:36, 6:9, 10:30] == UNKNOWN).all()
 
@@ -54,44 +54,48 @@ def test_a_leak_into_other_tissue_is_cut_off_and_like_tissue_beside_the_organ_is
 def test_a_dimmer_end_of_which_the_teacher_is_sure_stays_except_in_ct():
     end = np.s_[36:37, 10:30, 10:30]
     drawn, tissues = [(LARGE, 1, 0.95), (end, 1, 0.95)], ((LARGE, 1), (end, 0.4))
-    assert (vetted(drawn, tissues).coded.codes[end] == 1).all()
-    assert not (vetted(drawn, tissues, is_ct=True).coded.codes[end] == 1).any()
+    assert (pseudo_labels(drawn, tissues).encoded.codes[end] == 1).all()
+    assert not (pseudo_labels(drawn, tissues, is_ct=True).encoded.codes[end] == 1).any()
 
 
 def test_an_organ_of_two_tones_is_left_whole():
-    codes = vetted([(LARGE, 1, 0.95)], ((LARGE, 1), (np.s_[24:36, 22:30, 10:30], 2.5))).coded.codes
+    codes = pseudo_labels([(LARGE, 1, 0.95)], ((LARGE, 1), (np.s_[24:36, 22:30, 10:30], 2.5))).encoded.codes
     assert (codes[LARGE] == 1).all()
 
 
 def test_an_organ_takes_nothing_from_a_neighbour_that_looks_the_same():
     beside = np.s_[24:32, 30:40, 10:20]
     priors = [prior(4800), prior(800, (-2, 15, -5))]
-    codes = vetted([(LARGE, 1, 0.95), (beside, 2, 0.95)], ((LARGE, 1), (beside, 1)), priors).coded.codes
+    codes = pseudo_labels([(LARGE, 1, 0.95), (beside, 2, 0.95)], ((LARGE, 1), (beside, 1)), priors).encoded.codes
     assert (codes[LARGE] == 1).all() and (codes[beside] == 2).all()
 
 
 def test_only_an_organ_that_was_drawn_small_grows_into_like_tissue():
     hinted = np.s_[24:36, 30:45, 10:30]
     drawn, tissues = [(LARGE, 1, 0.95), (hinted, 1, 0.2)], ((LARGE, 1), (hinted, 1))
-    assert not vetted(drawn, tissues, [prior(4800)]).coded.codes[30, 36:45, 10:30].any()
-    assert vetted(drawn, tissues, [prior(6500)]).coded.codes[30, 36:45, 10:30].all()
+    assert not pseudo_labels(drawn, tissues, [prior(4800)]).encoded.codes[30, 36:45, 10:30].any()
+    assert pseudo_labels(drawn, tissues, [prior(6500)]).encoded.codes[30, 36:45, 10:30].all()
 
 
 def test_air_is_no_organ_unless_the_organ_was_dark_in_the_source():
     air = np.s_[24:36, 30:58, 10:30]
     drawn, tissues = [(LARGE, 1, 0.9), (air, 1, 0.99)], ((LARGE, 1), (air, -2))
-    assert not vetted(drawn, tissues).coded.codes[30, 35:55, 12:28].any()
-    assert (vetted(drawn, tissues, [prior(6700, is_dark=True)]).coded.codes[30, 35:55, 12:28] == 1).all()
+    assert not pseudo_labels(drawn, tissues).encoded.codes[30, 35:55, 12:28].any()
+    assert (pseudo_labels(drawn, tissues, [prior(6700, is_dark=True)]).encoded.codes[30, 35:55, 12:28] == 1).all()
 
 
 def test_a_faint_organ_is_taken_with_less_merit_and_one_that_was_not_found_is_not_called_absent():
-    faint = vetted([(LARGE, 1, 0.95), (SMALL, 2, 0.3)])
-    assert faint.merit[1] < faint.merit[0] and faint.coded.codes[SMALL].all() and faint.coded.drawn == (True, True)
-    assert vetted([(LARGE, 1, 0.95)]).coded.drawn == (True, False)
+    faint = pseudo_labels([(LARGE, 1, 0.95), (SMALL, 2, 0.3)])
+    assert (
+        faint.merit[1] < faint.merit[0] and faint.encoded.codes[SMALL].all() and faint.encoded.annotated == (True, True)
+    )
+    assert pseudo_labels([(LARGE, 1, 0.95)]).encoded.annotated == (True, False)
 
 
 def test_scattered_lesions_keep_every_piece_and_a_faint_one_is_unknown():
     faint = np.s_[2:4, 2:5, 2:5]
-    result = vetted([(LARGE, 1, 0.9), (SMALL, 1, 0.9), (faint, 1, 0.3)], priors=[prior(500, presence=0.6, pieces=5)])
-    codes = result.coded.codes
+    result = pseudo_labels(
+        [(LARGE, 1, 0.9), (SMALL, 1, 0.9), (faint, 1, 0.3)], priors=[prior(500, presence=0.6, components=5)]
+    )
+    codes = result.encoded.codes
     assert (codes[LARGE] == 1).all() and (codes[SMALL] == 1).all() and (codes[faint] == 2).all()

@@ -4,7 +4,7 @@ import torch
 from graftseg.planning.shapes import measure
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.adaptation.shapes import shape_fits
-from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.label_codes import EncodedLabels
 
 
 def test_a_gap_in_a_wall_counts_against_the_wall_and_its_cavity():
@@ -15,14 +15,14 @@ def test_a_gap_in_a_wall_counts_against_the_wall_and_its_cavity():
     priors = [
         Prior(
             presence=1,
-            pieces=1,
+            components=1,
             log_size=Spread(middle=9, scatter=0.2),
             place=(Spread(middle=0, scatter=5),) * 3,
             is_dark=False,
             log_thickness=Spread(middle=np.log(shape.thickness(spacing, 0)), scatter=0.1),
             contacts=tuple(shape.enclosure[:2]),
         )
-        for shape in measure(Coded.plain((wall + 2 * cavity).astype(np.uint8), [True] * 2), spacing.tolist())
+        for shape in measure(EncodedLabels.plain((wall + 2 * cavity).astype(np.uint8), [True] * 2), spacing.tolist())
     ]
     whole, broken = (shape_fits({0: each, 1: cavity}, slices, spacing, priors) for each in (wall, wall & (x < 4)))
     assert min(whole.values()) > 0.95 and max(broken.values()) < 0.7

@@ -5,12 +5,14 @@ import pytest
 import torch
 from variants import needs_gpu
 
-from graftseg.config.plan import Augmentation, Plan, View, Window
+from graftseg.config.augmentation import Augmentation
+from graftseg.config.plan import Plan
+from graftseg.config.preprocessing import Preprocessing, Window
 from graftseg.config.recipe_files import load_recipe
 from graftseg.datasets import Labels, Structure
 from graftseg.scans import Scan
 from graftseg.training.losses.segmentation import segmentation_loss
-from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.resampling import resampled
 from graftseg.transforms.sampling import Sampler
 from graftseg.transforms.slice_cache import SliceCache
@@ -19,20 +21,22 @@ STRUCTURES = [Structure(name, value, frozenset({value})) for value, name in ((1,
 LINEAR = Window(low=0, high=1, centre=0, spread=1000)
 
 
-def _batch(spacing_mm=(1, 1, 1), axis=0, ignored=False, drawn=(True, True), covers=((1, 0), (0, 1))):
+def _batch(spacing_mm=(1, 1, 1), axis=0, ignored=False, annotated=(True, True), covers=((1, 0), (0, 1))):
     """Crops of a scan whose intensity is its first structure's mask."""
     array = np.zeros((90, 70, 80), np.uint8)
     array[5:40, 10:30, 8:30], array[80:83, 60:63, 70:73] = 1, 7
     scan = Scan.from_array(array == 1, spacing_mm)
     values = Scan.from_array(array, spacing_mm).pixels[0].astype(np.uint8)
     labels = Labels(values * (not ignored or values == 1), values == 7 if ignored else None, drawn)
-    view = View(windows=(LINEAR,), slice_axis=axis, pixel_mm=1, context_mm=(-2, 0, 2))
-    turning = Augmentation(rotation_deg=180, zoom=0.2, mirror=True, tone=0)
-    plan = Plan(view=view, crop_px=32, batch=60, focus=0.8, augmentation=turning, minutes=None, steps=1)
+    preprocessing = Preprocessing(windows=(LINEAR,), slice_axis=axis, pixel_mm=1, context_mm=(-2, 0, 2))
+    turning = Augmentation(rotation_deg=180, zoom=0.2, mirror=True, intensity=0)
+    plan = Plan(
+        preprocessing=preprocessing, crop_px=32, batch=60, focus=0.8, augmentation=turning, minutes=None, steps=1
+    )
     rng = np.random.default_rng(0)
-    with SliceCache(view, rng) as cache:
-        cache.add(scan, Coded.of(labels, STRUCTURES))
-        entry = cache.add(scan, Coded.of(labels, STRUCTURES))
+    with SliceCache(preprocessing, rng) as cache:
+        cache.add(scan, EncodedLabels.of(labels, STRUCTURES))
+        entry = cache.add(scan, EncodedLabels.of(labels, STRUCTURES))
         return Sampler(cache, [entry], np.array(covers, bool), plan, rng, (), torch.device("cpu")).batch()
 
 
@@ -48,18 +52,20 @@ def test_pixels_and_labels_stay_aligned_through_cache_and_augmentation(spacing_m
 @pytest.mark.parametrize("slab", [False, True])
 def test_crops_made_all_at_once_are_those_made_one_by_one(device, outside, slab):
     rng = np.random.default_rng(0)
-    view = View(windows=(LINEAR, LINEAR), slice_axis=0, pixel_mm=1, context_mm=(-1, 0, 1), slab=slab)
-    strong = Augmentation(rotation_deg=180, zoom=0.3, mirror=True, tone=1, warp_px=2)
-    plan = Plan(view=view, crop_px=32, batch=12, focus=0.5, augmentation=strong, minutes=None, steps=1)
-    with SliceCache(view, rng) as cache:
+    preprocessing = Preprocessing(windows=(LINEAR, LINEAR), slice_axis=0, pixel_mm=1, context_mm=(-1, 0, 1), slab=slab)
+    strong = Augmentation(rotation_deg=180, zoom=0.3, mirror=True, intensity=1, warp_px=2)
+    plan = Plan(
+        preprocessing=preprocessing, crop_px=32, batch=12, focus=0.5, augmentation=strong, minutes=None, steps=1
+    )
+    with SliceCache(preprocessing, rng) as cache:
         entries = []
         for side, values in ((30, [0, 1, 7]), (70, [0, 7]), (44, [0])):
             labels = Labels(rng.choice(values, (5, side, side)).astype(np.uint8), None, (True, True))
             scan = Scan.from_array(rng.random((side, side, 5, 2)), (1, 1, 1))
-            entries.append(cache.add(scan, Coded.of(labels, STRUCTURES)))
+            entries.append(cache.add(scan, EncodedLabels.of(labels, STRUCTURES)))
         sampler = Sampler(cache, entries, np.eye(2, dtype=bool), plan, rng, (), torch.device("cpu"))
         cuts = [sampler._cut(*sampler._pick()) for _ in range(plan.batch)]
-    cuts = [replace(cut, tone=replace(cut.tone, noise=0)) for cut in cuts]
+    cuts = [replace(cut, intensity=replace(cut.intensity, noise=0)) for cut in cuts]
     singly = zip(*(resampled([cut], plan, outside, torch.device("cpu")) for cut in cuts), strict=True)
     for together, parts in zip(resampled(cuts, plan, outside, torch.device(device)), singly, strict=True):
         torch.testing.assert_close(together.cpu(), torch.cat(parts), atol=1e-3, rtol=0)
@@ -75,7 +81,7 @@ def test_a_nested_structure_counts_as_its_parent_too():
 
 
 def test_unknown_labels_give_no_gradient():
-    batch = _batch(drawn=(True, False))
+    batch = _batch(annotated=(True, False))
     logits = torch.zeros_like(batch.targets, requires_grad=True)
     segmentation_loss(logits, batch.targets, batch.known, load_recipe("default").objective).backward()
     assert logits.grad[:, 0].all() and not logits.grad[:, 1].any()

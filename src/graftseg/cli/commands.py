@@ -5,7 +5,7 @@ import sys
 import time
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,7 +13,7 @@ from typer import Argument, Option
 import graftseg
 from graftseg import GraftsegError, Model
 from graftseg.cli import cards, printing
-from graftseg.runtime.processes import Team
+from graftseg.runtime.processes import ProcessGroup
 from graftseg.store.folder import is_model
 
 app = typer.Typer(
@@ -35,6 +35,10 @@ Minutes = Annotated[float | None, Option(help="Wall time for the whole command."
 Steps = Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")]
 Extends = Annotated[str | None, Option(metavar="E", help="Join this expert's family.")]
 Replaces = Annotated[str | None, Option(metavar="E", help="Start from this expert, and take over from it.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a key of the plan, such as mirror=false. Repeatable."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -49,7 +53,7 @@ def _before_any_command(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Show the release.", callback=_show_version)] = False,
 ) -> None:
-    if Team.launched().size > 1 and context.invoked_subcommand not in ("learn", "predict"):
+    if ProcessGroup.launched().size > 1 and context.invoked_subcommand not in ("learn", "predict"):
         raise GraftsegError(f"`{context.invoked_subcommand}` runs in one process. Start it without torchrun.")
 
 
@@ -66,24 +70,20 @@ def learn(
     label: Labels = None,
     seed: int = 0,
     force: Annotated[bool, Option("--force", help="Store the expert even if it learned nothing.")] = False,
+    setting: Settings = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print every key of the plan and the recipe, and stop.")] = False,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
     """Add an expert for a labelled data set. The first one creates the model."""
-    expert = Model(model, device=device, threads=threads, distributed=True).learn(
-        data,
-        name=name,
-        minutes=minutes,
-        steps=steps,
-        extends=extends,
-        replaces=replaces,
-        recipe=recipe,
-        labels=_names(label),
-        seed=seed,
-        force=force,
-        started=_started(),
-    )
-    if Team.launched().is_leader:
+    learner = Model(model, device=device, threads=threads, distributed=not dry_run)
+    options: dict[str, Any] = {"minutes": minutes, "steps": steps, "extends": extends, "replaces": replaces}
+    options |= {"recipe": recipe, "labels": _names(label), "settings": _settings(setting)}
+    if dry_run:
+        printing.say(*(f"{key} = {json.dumps(value)}" for key, value in learner.plan(data, **options).items()))
+        return
+    expert = learner.learn(data, name=name, seed=seed, force=force, started=_started(), **options)
+    if ProcessGroup.launched().is_leader:
         printing.learned(expert)
 
 
@@ -100,6 +100,7 @@ def adapt(
     recipe: Annotated[str | None, Option(help="default, cycle-prototypes, or a TOML file.")] = None,
     label: Labels = None,
     seed: int = 0,
+    setting: Settings = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
@@ -115,6 +116,7 @@ def adapt(
         recipe=recipe,
         labels=_names(label),
         seed=seed,
+        settings=_settings(setting),
         started=_started(),
     )
     printing.adapted(adapted)
@@ -134,6 +136,7 @@ def predict(
     quality: Annotated[str, Option(metavar="Q", help="fast, or best: slower, with several looks averaged.")] = "fast",
     probabilities: Annotated[bool, Option("--probabilities", help="Save each structure's chances too.")] = False,
     preview: Annotated[bool, Option("--preview", help="Save a picture of the outlines too.")] = False,
+    setting: Settings = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
@@ -149,8 +152,9 @@ def predict(
         quality=quality,
         probabilities=probabilities,
         preview=preview,
+        settings=_settings(setting),
     )
-    if Team.launched().is_leader:
+    if ProcessGroup.launched().is_leader:
         printing.predicted(outcomes, out)
         raise typer.Exit(any(outcome.status != "ok" for outcome in outcomes))
 
@@ -276,3 +280,13 @@ def _names(pairs: list[str] | None) -> dict[int, str]:
             raise GraftsegError(f"--label {pair}: give each label value once, with its name, as in --label 1=lesion.")
         names[int(value)] = name
     return names
+
+
+def _settings(pairs: list[str] | None) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    for pair in pairs or ():
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not (key and equals) or key in settings:
+            raise GraftsegError(f"--set {pair}: give each key once, with its value, as in --set mirror=false.")
+        settings[key] = value
+    return settings

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from graftseg.config.plan import Plan
 from graftseg.runtime.terminal import printable
-from graftseg.store.signs import Adaptation
+from graftseg.store.adaptation import Adaptation
 
 if TYPE_CHECKING:
     from graftseg.datasets import Survey
@@ -54,7 +54,7 @@ def adapted(expert: Expert) -> None:
     assert adaptation
     effort = f"{training.steps} steps, {training.seconds:.0f} s in all"
     say(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
-    signs = [(s, adaptation.signs[s.name]) for s in expert.structures if s.name in adaptation.signs]
+    estimates = [(s, adaptation.estimates[s.name]) for s in expert.structures if s.name in adaptation.estimates]
     table(
         ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality", "verdict"),
         [
@@ -64,11 +64,11 @@ def adapted(expert: Expert) -> None:
                 e.agreement,
                 e.confidence,
                 e.plausibility,
-                e.likeness,
+                e.prototype_similarity,
                 e.quality,
                 "plausible" if e.is_plausible else "doubtful",
             )
-            for s, e in signs
+            for s, e in estimates
         ],
     )
     say(
@@ -118,10 +118,10 @@ def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
 
 def surveyed(survey: Survey) -> None:
     if survey.dataset and survey.shape_range:
-        kind = "pictures" if survey.is_picture else "volumes"
+        kind = "pictures" if survey.is_2d else "volumes"
         say(f"{survey.dataset.root}: {survey.dataset.layout}")
         say(f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)")
-        say("size: " + _ranges(*survey.shape_range, axes=2 if survey.is_picture else 3))
+        say("size: " + _ranges(*survey.shape_range, axes=2 if survey.is_2d else 3))
         if survey.spacing_range_mm:
             say("spacing in mm: " + _ranges(*survey.spacing_range_mm, axes=3))
         counts = zip(survey.dataset.structures, survey.cases_per_structure, strict=True)

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from graftseg.runtime.errors import GraftsegError
@@ -34,3 +36,21 @@ class Budget:
     def share_s(self, share: float) -> float:
         """The seconds in a share of the whole budget."""
         return math.inf if self.minutes is None else share * 60 * self.minutes
+
+    def deadline(self, share: float) -> Callable[[], bool]:
+        """Return a function that tells whether this share of the budget has passed since now."""
+        until_s = self.elapsed_s + self.share_s(share)
+        return lambda: self.elapsed_s > until_s
+
+
+@dataclass
+class Allowance:
+    """Seconds that are set aside for work which is done a little at a time."""
+
+    left_s: float
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.left_s -= time.monotonic() - started

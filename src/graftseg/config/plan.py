@@ -1,117 +1,96 @@
-"""The plan: what was derived from an expert's data and budget. Prediction needs only its `view`."""
+"""The plan: the choices that were derived from an expert's data and budget."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import (
+    Field,
+    PositiveInt,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
-from graftseg.config.base import Frozen
+from graftseg.config.adaptation import SelfTrainingPlan
+from graftseg.config.augmentation import Augmentation, Sampling
+from graftseg.config.base import Frozen, Share
+from graftseg.config.prediction import Inference, Postprocessing
+from graftseg.config.preprocessing import MAX_SLICE_PX, Preprocessing
 
-
-class Window(Frozen):
-    """One fixed scale for a channel whose values mean the same in every scan, such as CT."""
-
-    low: float
-    high: float
-    centre: float
-    spread: float
-
-
-class Locating(Frozen):
-    """Structures are first found on slices `gap_mm` apart, then drawn in a window of at least `window_px`.
-
-    That needs all of `frame` to be found: the organs between which the rest lie. With none named, it needs
-    every structure, each in one piece. A window that `follows` moves with the organs along the scan, and ends
-    where they do. That first look is at slices scaled by `zoom`.
-    """
-
-    gap_mm: float
-    window_px: int
-    frame: tuple[str, ...] = ()
-    follows: bool = False
-    zoom: float = 1.0
-
-
-class View(Frozen):
-    """How a scan is shown to the network.
-
-    A channel with no window is scaled by each scan's own statistics. A volume is cut into slices across
-    `slice_axis` (0 axial, 1 coronal, 2 sagittal; None: as it was acquired), with pixels of `pixel_mm`, and
-    each is shown with its neighbours at `context_mm`. A picture is scaled to the area of a square of `side_px`.
-    Predictions are averaged over `flips`, each of which lists the axes to mirror (-1 across, -2 down).
-
-    The network draws the middle slice or, for a `slab`, all that it is shown. Drawn slices are at most `step_mm`
-    apart, or adjacent, and the rest are interpolated. Chances are blurred across slices by a Gaussian of
-    `smoothing_mm`, and a voxel is labelled where they pass `threshold`. Once the organ `levelled_by` is located,
-    its median is taken off the scan, so that a lesion is judged against its own organ. Drawn slices that are at most
-    `sharing_mm` apart share the backbone's work. `content_share` is how much of their area the 2D training images
-    filled, within any blank border.
-    """
-
-    windows: tuple[Window | None, ...]
-    slice_axis: int | None = None
-    pixel_mm: float | None = None
-    side_px: float | None = None
-    context_mm: tuple[float, ...] = (0.0,)
-    flips: tuple[tuple[int, ...], ...] = ((),)
-    locating: Locating | None = None
-    slab: bool = False
-    step_mm: float = 0.0
-    smoothing_mm: float = 0.0
-    threshold: float = 0.5
-    levelled_by: str | None = None
-    sharing_mm: float = 0.0
-    content_share: Annotated[float, Field(gt=0, le=1)] | None = None
-
-    @property
-    def is_for_pictures(self) -> bool:
-        return self.pixel_mm is None
-
-    @property
-    def channels(self) -> int:
-        return len(self.windows)
-
-
-class Augmentation(Frozen):
-    """`zoom` is the largest natural log of a scale factor, and `tone` scales every change of intensity.
-
-    `warp_px` is the spread of a smooth displacement. Synthetic lesions are made of the structures in `planted`.
-    """
-
-    rotation_deg: float
-    zoom: float
-    mirror: bool
-    tone: float
-    warp_px: float = 0.0
-    planted: tuple[str, ...] = ()
+_STORED_TOGETHER: dict[str, type[Frozen]] = {
+    "preprocessing": Preprocessing,
+    "inference": Inference,
+    "postprocessing": Postprocessing,
+}
+"""In JSON, the keys of these tables share the one table "view", as the released formats have it."""
 
 
 class Plan(Frozen):
-    """One of `minutes` and `steps` is the budget. `focus` is the share of crops centred on a structure.
+    """It is stored with the expert. One of `minutes` and `steps` is the budget."""
 
-    `synthetic` is the share that come from examples with no finding or with two, which are made from 2D images.
-    """
-
-    view: View
-    crop_px: int
-    batch: int
-    focus: float
+    preprocessing: Preprocessing
+    inference: Inference = Inference()
+    postprocessing: Postprocessing = Postprocessing()
+    sampling: Sampling = Sampling()
     augmentation: Augmentation
+    crop_px: Annotated[int, Field(gt=0, le=MAX_SLICE_PX, multiple_of=16)]
+    """The side of a training crop."""
+    batch: PositiveInt
+    """The number of crops in a training step."""
+    focus: Share
+    """The share of crops that are centred near a structure."""
+    synthetic: Share = 0.0
+    """The share of crops from synthetic 2D images with no finding, or with two."""
+    decoder_layers: Annotated[int, Field(ge=1, le=64)] = 1
+    """The number of layers at each of the decoder's two coarsest levels."""
+    self_training: SelfTrainingPlan | None = None
     minutes: float | None
     steps: int | None
-    decoder_layers: int = 1
-    synthetic: float = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_view(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and isinstance(fields.get("view"), dict)):
+            return fields
+        owners = {
+            f.alias or key: name for name, part in _STORED_TOGETHER.items() for key, f in part.model_fields.items()
+        }
+        tables: dict[str, dict[str, object]] = {name: {} for name in _STORED_TOGETHER}
+        for key, value in fields["view"].items():
+            tables[owners.get(key, "preprocessing")][key] = value
+        return {key: value for key, value in fields.items() if key != "view"} | tables
+
+    @model_serializer(mode="wrap")
+    def _join_view(self, serialise: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        fields = serialise(self)
+        if info.by_alias is False:
+            return fields
+        return {"view": {key: value for name in _STORED_TOGETHER for key, value in fields.pop(name).items()}} | fields
+
+    @model_validator(mode="after")
+    def _has_no_roi_for_slabs(self) -> Self:
+        if self.inference.roi and self.preprocessing.slab:
+            raise ValueError("a network that predicts slabs takes no region of interest")
+        return self
+
+    @property
+    def named_structures(self) -> set[str]:
+        """The structures that prediction looks for by name."""
+        roi = self.inference.roi
+        return set(filter(None, (self.inference.normalising_organ, *(roi.frame if roi else ()))))
 
     def describe(self) -> str:
-        view = self.view
-        scale = f"pictures scaled to {view.side_px:g} px" if view.is_for_pictures else f"pixels of {view.pixel_mm:g} mm"
+        """Summarise the plan in one line."""
+        preprocessing, slices = self.preprocessing, len(self.preprocessing.context_mm)
         parts = (
             f"{self.steps} steps" if self.steps else f"{self.minutes:g} minutes",
-            scale,
-            f"{len(view.context_mm)} slices at once" if len(view.context_mm) > 1 else None,
-            "located first" if view.locating else None,
-            "a fixed intensity window" if any(view.windows) else "intensities scaled per scan",
+            f"images resized to {preprocessing.side_px:g} px" if preprocessing.is_2d else None,
+            None if preprocessing.is_2d else f"pixels of {preprocessing.pixel_mm:g} mm",
+            f"{slices} slices at once" if slices > 1 else None,
+            "a region of interest" if self.inference.roi else None,
+            "a fixed intensity window" if any(preprocessing.windows) else "intensities scaled per scan",
             f"batches of {self.batch} crops of {self.crop_px} px",
             "mirrored" if self.augmentation.mirror else "never mirrored",
-            *(f"synthetic {name}" for name in self.augmentation.planted),
+            *(f"synthetic {name}" for name in self.augmentation.synthetic_lesions),
         )
         return ", ".join(filter(None, parts))

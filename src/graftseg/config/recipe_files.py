@@ -6,7 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from graftseg.config.recipe import Recipe, Source
+from graftseg.config.base import describe_faults
+from graftseg.config.overrides import Overrides, overlay
+from graftseg.config.recipe import Recipe
+from graftseg.config.sources import ModelSource
 from graftseg.runtime.errors import GraftsegError
 from graftseg.runtime.files import regular
 
@@ -19,8 +22,7 @@ def load_recipe(recipe: str | Path) -> Recipe:
     try:
         loaded = Recipe.model_validate(_read(path) | {"name": path.stem})
     except ValidationError as error:
-        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise GraftsegError(f"{path}: {'; '.join(faults)}. See docs/recipes.md.") from error
+        raise GraftsegError(f"{path}: {describe_faults(error)}. See docs/recipes.md.") from error
     return loaded.with_sources(lambda source: _beside(source, path))
 
 
@@ -36,20 +38,10 @@ def _read(path: Path) -> dict[str, Any]:
     base = str(table.pop("base", "default"))
     if base not in _BUILT_IN:
         raise GraftsegError(f"{path}: base is '{base}'. Choose from: {', '.join(_BUILT_IN)}.")
-    return _overlay(_read(_BUILT_IN[base]), table)
+    return overlay(_read(_BUILT_IN[base]), table)
 
 
-def _overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    # A table that names another model replaces the old one whole, or it would inherit a wrong revision.
-    if "name" in changes and "name" in base:
-        return changes
-    return base | {
-        key: _overlay(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
-        for key, value in changes.items()
-    }
-
-
-def _beside(source: Source, recipe: Path) -> Source:
+def _beside(source: ModelSource, recipe: Path) -> ModelSource:
     """A folder is found from the recipe's own place."""
     if source.revision:
         return source
@@ -58,4 +50,30 @@ def _beside(source: Source, recipe: Path) -> Source:
         raise GraftsegError(
             f"{recipe}: '{source.name}' is not a folder. For a model on the hub, add its 40-digit revision."
         )
-    return source.model_copy(update={"name": str(folder)})
+    return source.replace(name=str(folder))
+
+
+def without_paths(recipe: Recipe) -> Recipe:
+    """The recipe as it is stored: a model tells nothing of the folders on the machine that made it."""
+    return recipe.with_sources(without_path)
+
+
+def without_path(source: ModelSource) -> ModelSource:
+    return source if source.revision else source.replace(name=Path(source.name).resolve().name)
+
+
+def recipe_for(given: Path | None, start: Recipe | None, start_name: str, overrides: Overrides) -> Recipe:
+    """Load a run's recipe. One that goes on from stored weights keeps the parts of `start` that shape them."""
+    recipe = load_recipe(given or "default")
+    if start and given is None:
+        # The paper's rates suit its own way of adapting, and no other.
+        renewed = ("name", "schedule", "adaptation") if start.has_cycle else ("adaptation",)
+        router = start.router.replace(method=recipe.router.method) if start.router.method == "spread" else start.router
+        recipe = start.replace(router=router, **{part: getattr(recipe, part) for part in renewed})
+    recipe = overrides.apply(recipe)
+    for part in ("backbone", "updates", "decoder", "gate") if start else ():
+        if getattr(without_paths(recipe), part) != getattr(start, part):
+            raise GraftsegError(
+                f"The new expert starts from the weights of '{start_name}', so the recipe cannot change [{part}]."
+            )
+    return recipe

@@ -41,4 +41,4 @@ class Labels:
 
     values: LabelMap
     ignored: NDArray[np.bool_] | None
-    drawn: tuple[bool, ...]
+    annotated: tuple[bool, ...]

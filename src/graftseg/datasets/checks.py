@@ -32,7 +32,7 @@ class Survey:
     case_count: int = 0
     patient_count: int = 0
     channels: int = 0
-    is_picture: bool = False
+    is_2d: bool = False
     shape_range: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     spacing_range_mm: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     holders: tuple[tuple[Case, ...], ...] = field(default=(), repr=False)
@@ -48,7 +48,7 @@ class _Summary:
 
     case: Case
     geometry: Geometry
-    is_picture: bool
+    is_2d: bool
     channels: int
     present: set[Structure]
     fills_corners: bool
@@ -57,10 +57,10 @@ class _Summary:
     @property
     def kind(self) -> str:
         """Equal for cases that can be learned together."""
-        if self.is_picture and len(self.case.images) == 1:
+        if self.is_2d and len(self.case.images) == 1:
             return "a grey or colour picture"
         plural = "s" if self.channels > 1 else ""
-        return f"a {'picture' if self.is_picture else 'volume'} of {self.channels} channel{plural}"
+        return f"a {'picture' if self.is_2d else 'volume'} of {self.channels} channel{plural}"
 
 
 def check(path: Path, names: Mapping[int, str] | None = None, visit: Visit | None = None, threads: int = 2) -> Survey:
@@ -101,7 +101,7 @@ def survey(
         present = dataset.holding(distinct(labels.values))
         fills_corners = bool(labels.values[:, [0, 0, -1, -1], [0, -1, 0, -1]].all())
         has_ignored = labels.ignored is not None
-        summary = _Summary(case, scan.geometry, scan.is_picture, len(scan.pixels), present, fills_corners, has_ignored)
+        summary = _Summary(case, scan.geometry, scan.is_2d, len(scan.pixels), present, fills_corners, has_ignored)
         return summary, scan, labels
 
     problems: list[str] = []
@@ -126,7 +126,7 @@ def survey(
 
 
 def _fits_declaration(summary: _Summary, channel_names: tuple[str, ...]) -> bool:
-    if summary.is_picture and len(summary.case.images) == 1:
+    if summary.is_2d and len(summary.case.images) == 1:
         return len(channel_names) in (0, 1, RGB_CHANNELS, RGB_CHANNELS + 1)
     return len(channel_names) in (0, summary.channels, len(summary.case.images))
 
@@ -145,7 +145,7 @@ def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[s
         problems.append(no_labelled_voxel(dataset.root))
     shapes = list(zip(*(summary.geometry.shape for summary in alike), strict=True))
     spacings = list(zip(*(summary.geometry.spacing_mm for summary in alike), strict=True))
-    is_picture = alike[0].is_picture
+    is_2d = alike[0].is_2d
     return Survey(
         dataset,
         tuple(dict.fromkeys(problems)),
@@ -153,9 +153,9 @@ def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[s
         case_count=len(summaries),
         patient_count=len({summary.case.patient for summary in summaries}),
         channels=max(summary.channels for summary in alike),
-        is_picture=is_picture,
+        is_2d=is_2d,
         shape_range=(tuple(map(min, shapes)), tuple(map(max, shapes))),
-        spacing_range_mm=None if is_picture else (tuple(map(min, spacings)), tuple(map(max, spacings))),
+        spacing_range_mm=None if is_2d else (tuple(map(min, spacings)), tuple(map(max, spacings))),
         holders=holders,
     )
 

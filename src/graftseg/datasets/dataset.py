@@ -45,8 +45,8 @@ class Dataset:
         elif scan.may_be_time:
             scan = replace(scan, may_be_time=False)  # one label map for all of them: they are channels
         labels = self.coding.read(case, scan)
-        drawn = dict(zip((structure.value for structure in self.coding.structures), labels.drawn, strict=True))
-        return scan, replace(labels, drawn=tuple(drawn[structure.value] for structure in self.structures))
+        drawn = dict(zip((structure.value for structure in self.coding.structures), labels.annotated, strict=True))
+        return scan, replace(labels, annotated=tuple(drawn[structure.value] for structure in self.structures))
 
     def labelled_in(self, case: Case) -> set[Structure]:
         """The structures that have a voxel in a case. Its image is read only if the mask alone cannot tell."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from graftseg.datasets.filenames import channel_of, distinct_tails, file_key
 from graftseg.runtime.errors import DataError
-from graftseg.scans import Series, Source, holds_segments, is_picture_name, stem
+from graftseg.scans import Series, Source, holds_segments, is_2d_name, stem
 from graftseg.scans.formats import READ
 from graftseg.scans.listing import gather_series, list_files
 
@@ -82,7 +82,7 @@ def _are_channels(run: dict[int, Source], lengths_in_folder: set[int]) -> bool:
     """Channels count from 0 without a gap, and are few. Pictures are frames unless all runs are as long."""
     if sorted(run) != list(range(len(run))) or len(run) > MAX_CHANNEL_FILES:
         return False
-    return len(lengths_in_folder) == 1 or not is_picture_name(run[0].name)
+    return len(lengths_in_folder) == 1 or not is_2d_name(run[0].name)
 
 
 def _uniquely_named(inputs: list[Input]) -> list[Input]:

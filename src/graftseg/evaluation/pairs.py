@@ -62,7 +62,7 @@ class Prediction:
 
     @classmethod
     def empty(cls, labels: Labels) -> Prediction:
-        return cls(np.zeros_like(labels.values), [()] * len(labels.drawn))
+        return cls(np.zeros_like(labels.values), [()] * len(labels.annotated))
 
 
 def counted_as(
@@ -106,7 +106,7 @@ def mask_pairs(
         if _is_drawn_inside(structures[inner], structures[outer], labels):
             counted[outer].update(predicted.counted[inner])
     for index, (values, structure) in enumerate(zip(counted, structures, strict=True)):
-        if labels.drawn[index]:
+        if labels.annotated[index]:
             mask = _among(predicted.voxels, values)
             for value in predicted.overlaps.keys() & values:
                 mask |= predicted.overlaps[value]

@@ -38,7 +38,7 @@ class UnmatchedError(GraftsegError):
 
 
 @dataclass(frozen=True)
-class Rubric:
+class LabelMatching:
     """How a model's results are held against a data set. `names` are its structures as the model calls them.
 
     `scored` has None in place of those that the scans' family has never learned.
@@ -50,7 +50,7 @@ class Rubric:
     overlapping: Container[str]
 
     @classmethod
-    def of(cls, predictor: Predictor, dataset: Dataset) -> Rubric:
+    def of(cls, predictor: Predictor, dataset: Dataset) -> LabelMatching:
         experts = _serving(predictor, dataset)
         names = _names(dataset, experts)
         known = {name_key(structure.name) for expert in experts for structure in expert.structures}
@@ -81,11 +81,11 @@ class Rubric:
 
 def evaluate_model(predictor: Predictor, dataset: Dataset, tolerance_mm: float, progress: Progress) -> Evaluation:
     """Structures that the scans' family has never learned are left out."""
-    rubric = Rubric.of(predictor, dataset)
-    if rubric.note:
-        progress.say(rubric.note)
+    matching = LabelMatching.of(predictor, dataset)
+    if matching.note:
+        progress.say(matching.note)
     return _evaluate(
-        dataset, rubric.scored, lambda _, scan: rubric.prediction(predictor.predict(scan)), tolerance_mm, progress
+        dataset, matching.scored, lambda _, scan: matching.prediction(predictor.predict(scan)), tolerance_mm, progress
     )
 
 
@@ -155,7 +155,7 @@ def _evaluate(
 
 
 def score_pairs(case: str, scan: Scan, pairs: Iterable[Pair], tolerance_mm: float) -> list[Score]:
-    spacing_mm = None if scan.is_picture else scan.geometry.spacing_mm
+    spacing_mm = None if scan.is_2d else scan.geometry.spacing_mm
     return [score(case, *pair, spacing_mm, tolerance_mm) for pair in pairs]
 
 
@@ -164,8 +164,8 @@ def _serving(predictor: Predictor, dataset: Dataset) -> Sequence[Expert]:
     if predictor.expert:
         return [predictor.expert]
     loads = read_each(dataset.load, dataset.cases[:_ROUTED_FOR_NAMES], 1)
-    votes = Counter(predictor.route(loaded[0]).family for loaded in loads if not isinstance(loaded, DataError))
-    model = predictor.library.model
+    votes = Counter(predictor.router.route(loaded[0]).family for loaded in loads if not isinstance(loaded, DataError))
+    model = predictor.cache.model
     return model.family(votes.most_common(1)[0][0]) if votes else model.experts
 
 

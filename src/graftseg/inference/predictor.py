@@ -1,84 +1,57 @@
 """From one scan to its result: route it, run the experts that are needed, and join their maps."""
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
-from graftseg.inference.orientation import AS_STORED, Turn, best_oriented, turned_samples
+from graftseg.config.overrides import Overrides
+from graftseg.inference.orientation import AS_STORED, Reorientation, best_oriented
 from graftseg.inference.result import Result
 from graftseg.inference.review import Review, reasons
-from graftseg.inference.segmenting import Care
-from graftseg.inference.shared_passes import Pass, passes
-from graftseg.labels.hierarchy import ancestors
+from graftseg.inference.routes import Route, Router, refusal_message
+from graftseg.inference.segmenting import InferenceOptions
+from graftseg.inference.shared_passes import passes
+from graftseg.labels.hierarchy import nearest_among
 from graftseg.labels.names import name_key
-from graftseg.networks.cache import Library
+from graftseg.networks.cache import ModelCache
 from graftseg.postprocessing.hosts import hosts_in_scan, without_lesions_of_absent_organs
 from graftseg.postprocessing.joining import join
-from graftseg.postprocessing.segmentation import Drawing, OwnMasks
-from graftseg.routing.features import Traits
-from graftseg.routing.router import Match, match_all, owners
+from graftseg.postprocessing.segmentation import Segmentation, StructureMasks
+from graftseg.routing.features import ScanMetadata
 from graftseg.runtime.errors import DataError, GraftsegError, is_out_of_memory
 from graftseg.scans import Scan
-from graftseg.scans.modality import looks_like_hounsfield
 from graftseg.store.records import Expert, family_parents, organ_priors
-from graftseg.transforms.padding import content_box, cropped
-from graftseg.transforms.preprocessing import misfit
-
-_SAMPLED_SLICES = 10
-_CLEARLY_NEARER = 0.8
-_FARTHEST_TURNED = 2.0  # no other orientation brings a scan in from further out
-
-
-@dataclass(frozen=True)
-class Route:
-    """Who draws each structure, on which `frames`. No `owners`: no expert accepts the scan.
-
-    The `matches` are those of the frames under `turn`.
-    """
-
-    frames: Sequence[Scan]
-    owners: Mapping[str, Expert]
-    matches: Sequence[Match] = ()
-    turn: Turn = AS_STORED
-
-    @property
-    def is_usual(self) -> bool:
-        return any(match.is_usual for match in self.matches if match.expert.family == self.family)
-
-    @property
-    def nearest(self) -> Match:
-        return min(self.matches, key=lambda match: match.ratio)
-
-    @property
-    def family(self) -> str:
-        """The family that takes the scan or, failing that, the nearest."""
-        return (next(iter(self.owners.values())) if self.owners else self.nearest.expert).family
-
-    def precedence(self) -> tuple[bool, float]:
-        return not self.owners, min((match.ratio for match in self.matches), default=0)
 
 
 class Predictor:
-    """`expert` bypasses the router. `structures` limits the map, and so the experts that run."""
+    """`expert` bypasses the router. `structures` limits the map, and so the experts that run.
+
+    `settings` override keys of each expert's plan.
+    """
 
     def __init__(
         self,
-        library: Library,
+        cache: ModelCache,
         expert: str | None = None,
         structures: Sequence[str] | None = None,
         quality: str = "fast",
         probabilities: bool = False,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         if quality not in ("fast", "best"):
             raise GraftsegError(f"--quality is '{quality}'. Give fast or best.")
-        self.library, self.care = library, Care(quality == "best", probabilities)
-        model = library.model
+        self.options, self.overrides = (
+            InferenceOptions(quality == "best", probabilities),
+            Overrides.for_prediction(settings or {}),
+        )
+        model = replace(cache.model, experts=tuple(_overridden(each, self.overrides) for each in cache.model.experts))
         if not model.experts:
             raise GraftsegError(f"{model.folder} has no expert yet. `graftseg learn` adds one.")
         self.expert = None if expert is None else model.expert(expert)
+        self.cache = cache.of(model)
+        self.router = Router(self.cache, self.expert)
         self.candidates = (self.expert,) if self.expert else model.experts
         known = {name_key(s.name): s.name for each in self.candidates for s in each.structures}
         if unknown := [name for name in structures or () if name_key(name) not in known]:
@@ -87,121 +60,82 @@ class Predictor:
             )
         self.wanted = {name_key(name) for name in structures} if structures else set(known)
 
-    def route(self, scan: Scan) -> Route:
-        """A fourth axis may be channels or time. The reading that lies nearer to an expert is taken."""
-        readings = [[scan], scan.frames()] if scan.may_be_time else [[scan]]
-        route = min(map(self._route, readings), key=Route.precedence)
-        if self.expert and not route.owners:
-            raise DataError(
-                f"Expert '{self.expert.name}' cannot read this scan: {misfit(scan, self.expert.plan.view)}."
-            )
-        if self.expert or (route.is_usual and (scan.is_picture or scan.native.is_placed)):
-            return route
-        return self._unpadded(route) if scan.is_picture else self._turned(route)
-
-    def _unpadded(self, route: Route) -> Route:
-        """The route of a 2D image without its padding, if that is nearer an expert."""
-        if not (box := content_box(route.frames[0], None)):
-            return route
-        inner = self._route([cropped(frame, box) for frame in route.frames])
-        return min(route, replace(inner, frames=route.frames), key=Route.precedence)
-
-    def _turned(self, route: Route) -> Route:
-        """The route in another orientation, if the scan is then an ordinary one, and clearly nearer an expert."""
-        scan, nearest = route.frames[0], route.nearest
-        if nearest.ratio > _FARTHEST_TURNED:
-            return route
-        traits = Traits.of(scan)
-        samples = turned_samples(scan, nearest.expert, _SAMPLED_SLICES)
-        ratios = {turn: min(m.ratio for m in match_all(sample, self.library, traits)) for turn, sample in samples}
-        turn = min(ratios, key=ratios.__getitem__)
-        if turn == AS_STORED:
-            return route
-        turned = replace(self._route([turn.apply(frame) for frame in route.frames]), frames=route.frames, turn=turn)
-        return turned if turned.is_usual and turned.nearest.ratio < _CLEARLY_NEARER * nearest.ratio else route
-
-    def _route(self, frames: Sequence[Scan]) -> Route:
-        if self.expert is None:
-            # Frames are alike and channels are not, so a series is judged by the worst of a few.
-            judged = (match_all(frames[index], self.library) for index in {0, len(frames) // 2, len(frames) - 1})
-            matches = [max(each, key=lambda match: match.ratio) for each in zip(*judged, strict=True)]
-            return Route(frames, owners(matches), matches)
-        structures = () if misfit(frames[0], self.expert.plan.view) else self.expert.structures
-        return Route(frames, {structure.name: self.expert for structure in structures})
-
-    def predict(self, scan: Scan) -> Result:
-        route = self.route(scan)
-        distances = {m.expert.name: round(m.ratio, 3) for m in route.matches if m.distance}
+    def predict(self, scan: Scan, route: Route | None = None) -> Result:
+        """Route the scan, segment it with each expert that is needed, join their maps, and list what needs review."""
+        route = route or self.router.route(scan)
+        distances = {match.expert.name: round(match.ratio, 3) for match in route.matches if match.distance}
         if not route.owners:
-            return Result("unrecognized", scan, distances=distances, message=_refusal(route))
-        owned = {name: expert for name, expert in route.owners.items() if name_key(name) in self.wanted}
-        if not owned:
+            return Result("unrecognized", scan, distances=distances, message=refusal_message(route))
+        owners = {name: expert for name, expert in route.owners.items() if name_key(name) in self.wanted}
+        if not owners:
             raise DataError(f"This scan belongs to family '{route.family}', which has none of those structures.")
-        values = {name: next(s.value for s in e.structures if s.name == name) for name, e in owned.items()}
-        family = [self.expert] if self.expert else self.library.model.family(route.family)
+
+        family = [self.expert] if self.expert else self.cache.model.family(route.family)
+        values = {name: next(s.value for s in e.structures if s.name == name) for name, e in owners.items()}
         parents = family_parents(family)
-        # Structures claim voxels in the order in which the family came by them, whoever draws them now.
-        runs = [list(names) for _, names in groupby(owned, lambda name: owned[name].name)]
         try:
-            turn, frames = self._draw(owned, route, parents)
+            orientation, frames = self._segment(owners, route, parents)
             hosts = hosts_in_scan(_own_masks(frames, parents), family)
-            frames = [without_lesions_of_absent_organs(drawn, parents, hosts) for drawn in frames]
-            maps = [join([drawn[own[0]] for own in runs], runs, values, parents, hosts) for drawn in frames]
+            if all(expert.plan.postprocessing.cleanup for expert in owners.values()):
+                frames = [without_lesions_of_absent_organs(frame, parents, hosts) for frame in frames]
+            # Structures claim voxels in the order in which the family learned them, whoever segments them now.
+            runs = [list(names) for _, names in groupby(owners, lambda name: owners[name].name)]
+            maps = [join([frame[run[0]] for run in runs], runs, values, parents, hosts) for frame in frames]
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             raise DataError(f"A scan of {scan.geometry} does not fit in memory here. Crop or split it.") from error
+
+        around = {inner: nearest_among(outer, values, parents) for inner, outer in parents.items()}
         return Result(
             "ok",
             scan,
             maps[0] if len(maps) == 1 else np.stack(maps),
-            tuple(dict.fromkeys(expert.name for expert in owned.values())),
+            tuple(dict.fromkeys(expert.name for expert in owners.values())),
             dict(sorted((value, name) for name, value in values.items())),
-            {inner: outer for inner in values if (outer := _around(inner, values, parents))},
+            {inner: outer for inner in values if (outer := around.get(inner))},
             distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
             own_masks=replace(_own_masks(frames, parents), hosts=hosts),
-            review=_review(route, turn, owned, frames),
+            review=_review(route, orientation, owners, frames),
         )
 
-    def _draw(
-        self, owned: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
-    ) -> tuple[Turn, list[dict[str, Drawing]]]:
-        """The orientation that the anatomy shows and, for each frame, the drawing that holds each structure."""
+    def _segment(
+        self, owners: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
+    ) -> tuple[Reorientation, list[dict[str, Segmentation]]]:
+        """Return the orientation that the anatomy shows and, for each frame, the segmentation of each structure."""
         serving = {expert.name for expert in route.owners.values()}
-        # A replacement has no say on the scans that it leaves to others.
+        # A replacement has no effect on the scans that it leaves to others.
         present = [expert for expert in self.candidates if not expert.replaces or expert.name in serving]
-        needed = passes(list({expert.name: expert for expert in owned.values()}.values()), present)
-
-        def draw(one: Pass, scan: Scan, is_rough: bool = False) -> Drawing:
-            return one.draw(scan, route.owners, parents, self.library, Care(is_rough=True) if is_rough else self.care)
-
-        judge = next((one for one in needed if organ_priors(one.members[0].heads, parents)), needed[0])
-        turn, first = best_oriented(route.frames[0], route.turn, judge.members[0], partial(draw, judge))
-        frames: list[dict[str, Drawing]] = []
-        for frame in route.frames:
-            turned = turn.apply(frame)
-            drawings: dict[str, Drawing] = {}
-            for one in needed:
-                drawing = first if one is judge and not frames else draw(one, turned)
-                drawing = drawing if turn == AS_STORED else drawing.moved(turn.undo)
-                drawings |= {member.name: drawing for member in one.members}
-            frames.append({name: drawings[expert.name] for name, expert in owned.items()})
-        return turn, frames
+        needed = passes(list({expert.name: expert for expert in owners.values()}.values()), present)
+        # The first pass that has organs decides the orientation for all.
+        needed.sort(key=lambda one: not organ_priors(one.members[0].heads, parents))
+        orientation, first = route.orientation, None
+        by_expert: dict[str, list[Segmentation]] = {}
+        for one in needed:
+            loaded, found = one.load(route.owners, parents, self.cache), []
+            if first is None:
+                orientation, first = best_oriented(route.frames[0], orientation, one.members[0], loaded, self.options)
+                found.append(first)
+            found += [loaded.segment(orientation.apply(frame), self.options) for frame in route.frames[len(found) :]]
+            found = found if orientation == AS_STORED else [each.moved(orientation.undo) for each in found]
+            by_expert |= {member.name: found for member in one.members}
+        frames = range(len(route.frames))
+        return orientation, [{name: by_expert[owner.name][index] for name, owner in owners.items()} for index in frames]
 
 
-def _own_masks(frames: Sequence[Mapping[str, Drawing]], parents: Mapping[str, str]) -> OwnMasks:
-    return OwnMasks({name: [drawn[name] for drawn in frames] for name in frames[0]}, parents)
+def _own_masks(frames: Sequence[Mapping[str, Segmentation]], parents: Mapping[str, str]) -> StructureMasks:
+    return StructureMasks({name: [drawn[name] for drawn in frames] for name in frames[0]}, parents)
 
 
 def _review(
-    route: Route, turn: Turn, owned: Mapping[str, Expert], frames: Sequence[Mapping[str, Drawing]]
+    route: Route, orientation: Reorientation, owned: Mapping[str, Expert], frames: Sequence[Mapping[str, Segmentation]]
 ) -> tuple[Review, ...]:
-    found = [Review(reason="reoriented")] * (turn != AS_STORED)
+    found = [Review(reason="reoriented")] * (orientation != AS_STORED)
     if route.matches:
-        is_unusual = not route.is_usual and turn == route.turn
+        is_unusual = not route.is_usual and orientation == route.orientation
     else:  # an expert was chosen, so only the modality is known
-        is_hounsfield = Traits.of(route.frames[0]).hounsfield
+        is_hounsfield = ScanMetadata.of(route.frames[0]).hounsfield
         is_unusual = any(expert.acceptance.hounsfield not in (None, is_hounsfield) for expert in owned.values())
     found += [Review(reason="unusual_scan")] * is_unusual
     for name, expert in owned.items():
@@ -209,34 +143,15 @@ def _review(
     return tuple(dict.fromkeys(found))
 
 
-def _around(name: str, shown: Container[str], parents: Mapping[str, str]) -> str | None:
-    return next((outer for outer in ancestors(name, parents) if outer in shown), None)
-
-
-def _refusal(route: Route) -> str:
-    nearest = route.nearest
-    expert = nearest.expert
-    if reason := misfit(route.frames[0], expert.plan.view):
-        return (
-            f"No expert can read this scan, even with --expert. The nearest family is '{expert.family}', "
-            f"and {reason}. Learn scans of this kind first."
-        )
-    scan, readers = route.frames[0], [match.expert for match in route.matches if match.distance]
-    hints = []
-    if (ct := next((e for e in readers if e.acceptance.hounsfield), None)) and not looks_like_hounsfield(
-        scan.pixels[0]
-    ):
-        hints.append(
-            f"Its values, from {scan.pixels[0].min():g} to {scan.pixels[0].max():g}, are not Hounsfield units (HU), "
-            f"which family '{ct.family}' needs. If it is a CT, export it again in HU, with its slope and intercept."
-        )
-    if not (scan.is_picture or scan.native.is_placed):
-        hints.append("It has no orientation of its own: for an array, give `affine` in place of `spacing_mm`.")
-    return " ".join(
-        [
-            f"Unlike every scan that this model has learned. The nearest family is '{expert.family}', at "
-            f"{nearest.ratio:.2f} times the distance that it accepts.",
-            *hints,
-            f"To use it anyway: --expert {expert.name}",
-        ]
+def _overridden(expert: Expert, overrides: Overrides) -> Expert:
+    """Apply the overrides that suit this expert. A model may hold experts for volumes beside ones for 2D images."""
+    if not overrides.values:
+        return expert
+    plan, unsuited = (
+        expert.plan,
+        ["preprocessing.pixel_mm" if expert.plan.preprocessing.is_2d else "preprocessing.side_px"],
     )
+    plan = overrides.apply(plan, skipping=(*unsuited, *(() if plan.inference.roi else ["inference.roi."])))
+    if unknown := plan.named_structures - {head.name for head in expert.heads}:
+        raise GraftsegError(f"--set: expert '{expert.name}' has no structure '{min(unknown)}'.")
+    return expert.replace(plan=plan)

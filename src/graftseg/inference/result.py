@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from graftseg.inference.review import Review
 from graftseg.labels.names import name_key
-from graftseg.postprocessing.segmentation import OwnMasks
+from graftseg.postprocessing.segmentation import StructureMasks
 from graftseg.rendering.colours import colour_of
 from graftseg.runtime.errors import DataError, GraftsegError
 from graftseg.scans import Scan, Segment, write_labels, write_segments
@@ -38,7 +38,7 @@ class Result:
     distances: Mapping[str, float] = field(default_factory=dict)
     message: str | None = None
     hosts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    own_masks: OwnMasks | None = field(default=None, repr=False)
+    own_masks: StructureMasks | None = field(default=None, repr=False)
     review: tuple[Review, ...] = ()
 
     @property
@@ -57,15 +57,17 @@ class Result:
 
     def probability(self, name: str) -> NDArray[np.float32]:
         """One structure's chance in each voxel, in steps of 1/255, shaped like `mask`. It is from before clean-up."""
-        chances: NDArray[np.float32] = np.divide(self.scan.to_native(self.chances(name)), CERTAIN, dtype=np.float32)
-        return chances
+        probabilities: NDArray[np.float32] = np.divide(
+            self.scan.to_native(self.probability_bytes(name)), CERTAIN, dtype=np.float32
+        )
+        return probabilities
 
-    def chances(self, name: str) -> NDArray[np.uint8]:
+    def probability_bytes(self, name: str) -> NDArray[np.uint8]:
         """The same from 0 to 255, shaped like `voxels`."""
         masks, name = self._own(name)
-        if not masks.drawings[name][0].chances:
+        if not masks.segmentations[name][0].probabilities:
             raise GraftsegError("This result has no probabilities. Predict with probabilities=True.")
-        frames = [frame.chances[name].volume() for frame in masks.drawings[name]]
+        frames = [frame.probabilities[name].volume() for frame in masks.segmentations[name]]
         return np.stack(frames) if len(frames) > 1 else frames[0]
 
     def save(self, path: str | Path) -> None:
@@ -88,13 +90,19 @@ class Result:
         ]
         write_segments(segments, self.scan, path)
 
-    def _repr_png_(self) -> bytes | None:
-        """What a notebook shows: the outlines on a few slices."""
+    def preview_png(self) -> bytes:
+        """Return a PNG image of the outlines on a few slices."""
         from graftseg.rendering.preview import preview_png
 
-        return None if self.voxels is None else preview_png(self)
+        if self.voxels is None:
+            raise self._no_mask()
+        return preview_png(self.scan, self.voxels, self.labels, self.parents)
 
-    def _own(self, name: str) -> tuple[OwnMasks, str]:
+    def _repr_png_(self) -> bytes | None:
+        """A notebook shows this."""
+        return None if self.voxels is None else self.preview_png()
+
+    def _own(self, name: str) -> tuple[StructureMasks, str]:
         if self.own_masks is None:
             raise self._no_mask()
         known = {name_key(label): label for label in self.labels.values()}

@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from graftseg.inference.segmenting import Care, segment
-from graftseg.networks.cache import Library
-from graftseg.networks.segmenter import OnePass
-from graftseg.postprocessing.segmentation import Drawing
-from graftseg.scans import Scan
+from graftseg.inference.segmenting import LoadedExpert
+from graftseg.networks.cache import ModelCache
+from graftseg.networks.segmenter import SharedPass
 from graftseg.store.records import Expert, Structure
 
 
@@ -18,22 +16,22 @@ class Pass:
     newest: Expert
     members: Sequence[Expert]
 
-    def draw(
-        self, scan: Scan, owners: Mapping[str, Expert], parents: Mapping[str, str], library: Library, care: Care
-    ) -> Drawing:
-        """In a shared pass, all heads compete for each voxel (Eq. 1). A structure has its owner's head."""
+    def load(self, owners: Mapping[str, Expert], parents: Mapping[str, str], cache: ModelCache) -> LoadedExpert:
+        """In a shared pass, all heads compete for each voxel (Eq. 1). Each structure gets its owner's head."""
         if [member.name for member in self.members] == [self.newest.name]:
-            return library.draw(scan, self.newest, care)
+            return LoadedExpert.of(self.newest, cache)
         heads: dict[str, tuple[Expert, Structure]] = {}
         for member in self.members:
             for head in member.heads:
                 if head.name not in heads or owners.get(head.name) is member:
                     heads[head.name] = member, head
         chosen = [[i for i, head in enumerate(m.heads) if heads[head.name][0] is m] for m in self.members]
-        decoders = [(library.network(member), own) for member, own in zip(self.members, chosen, strict=True)]
+        decoders = [(cache.network(member), own) for member, own in zip(self.members, chosen, strict=True)]
         structures = [member.heads[i] for member, own in zip(self.members, chosen, strict=True) for i in own]
-        network = OnePass(library.network(self.newest), decoders)
-        return segment(scan, network, self.newest.plan.view, structures, parents, library.compute, care)
+        network = SharedPass(cache.network(self.newest), decoders)
+        # An earlier member may tell left from right.
+        plan = self.newest.plan.replace(augmentation=self.newest.plan.augmentation.replace(mirror=False))
+        return LoadedExpert(network, plan, structures, parents, cache.compute)
 
 
 def passes(experts: Sequence[Expert], candidates: Sequence[Expert]) -> list[Pass]:

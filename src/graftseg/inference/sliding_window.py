@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.plan import View
-from graftseg.inference.roi import Windows
-from graftseg.inference.test_time_augmentation import Look, usual_looks
-from graftseg.inference.tiling import Network, spans
+from graftseg.config.plan import Plan
+from graftseg.inference.test_time_augmentation import TtaTransform
+from graftseg.inference.tiling import Network, Windows, spans
 from graftseg.labels.boxes import Box
-from graftseg.networks.segmenter import IN_A_ROW, Segmenter
+from graftseg.networks.segmenter import SHARED_SLICES, Segmenter
 from graftseg.runtime.devices import Compute
 from graftseg.transforms.preprocessing import Slicing
 
@@ -29,29 +28,29 @@ _TRUNCATED = 2.0  # standard deviations
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """`slices` are the normalised scan (count, channels, H, W). With no `looks`, the view's are taken."""
+class SlidingWindow:
+    """`slices` are the normalised scan (count, channels, H, W). Logits are averaged over `transforms`."""
 
     network: Network
-    view: View
+    plan: Plan
     slicing: Slicing
     slices: Tensor
     compute: Compute
-    looks: Sequence[Look] = ()
+    transforms: Sequence[TtaTransform] = (TtaTransform(),)
 
     def whole(self, indices: range) -> Windows:
         return dict.fromkeys(indices, tuple(slice(0, side) for side in self.slices.shape[2:]))
 
     def every_slice(self, windows: Windows, may_share: bool = False) -> Iterator[Plane]:
         """Each slice of the run in turn, smoothed as the view asks. Close ones `may_share` the backbone's work."""
-        view, gap_mm, run = self.view, self.slicing.gap_mm, range(min(windows), max(windows) + 1)
-        if view.slab:
-            planes, pitch_mm = self._slabs(windows[0]), max(view.step_mm, gap_mm)
+        inference, gap_mm, run = self.plan.inference, self.slicing.gap_mm, range(min(windows), max(windows) + 1)
+        if self.plan.preprocessing.slab:
+            planes, pitch_mm = self._slabs(windows[0]), max(inference.step_mm, gap_mm)
         else:
-            step = max(int(view.step_mm / gap_mm), 1)
+            step = max(int(inference.step_mm / gap_mm), 1)
             drawn, pitch_mm = {index: windows[index] for index in (*run[::step], run[-1])}, step * gap_mm
-            planes = self.single(drawn, may_share and pitch_mm <= view.sharing_mm)
-        return interpolated(smoothed(planes, view.smoothing_mm / pitch_mm), run)
+            planes = self.single(drawn, may_share and pitch_mm <= inference.sharing_mm)
+        return interpolated(smoothed(planes, inference.smoothing_mm / pitch_mm), run)
 
     def single(self, windows: Windows, is_shared: bool = False) -> Iterator[Plane]:
         """These slices, each as the network gives it, and empty outside its window."""
@@ -61,32 +60,33 @@ class Sweep:
             area = (rows.stop - rows.start) * (columns.stop - columns.start)
             network, step = self.network, max(1, _BATCH_PX[self.compute.device.type] // area)
             if is_shared and isinstance(network, Segmenter):
-                network, step = network.in_a_row, IN_A_ROW
+                network, step = network.forward_shared, SHARED_SLICES
             for start in range(0, len(indices), step):
                 batch = indices[start : start + step]
-                for index, chances in zip(batch, self._chances(network, batch, (rows, columns)), strict=True):
-                    yield index, F.pad(chances, border) if any(border) else chances
+                for index, probabilities in zip(
+                    batch, self._probabilities(network, batch, (rows, columns)), strict=True
+                ):
+                    yield index, F.pad(probabilities, border) if any(border) else probabilities
 
     def _slabs(self, window: Box) -> Iterator[Plane]:
-        view, slicing = self.view, self.slicing
-        depth = max(int(len(view.context_mm) * view.step_mm / slicing.gap_mm), 1)
+        preprocessing, slicing = self.plan.preprocessing, self.slicing
+        depth = max(int(len(preprocessing.context_mm) * self.plan.inference.step_mm / slicing.gap_mm), 1)
         for seen, kept in spans(slicing.count, depth, int(depth * _SLAB_MARGIN)):
             centre = (seen.start + seen.stop) // 2
-            (chances,) = self._chances(self.network, [centre], window)
-            places = centre + torch.tensor(view.context_mm) / slicing.gap_mm
+            (probabilities,) = self._probabilities(self.network, [centre], window)
+            places = centre + torch.tensor(preprocessing.context_mm) / slicing.gap_mm
             # A thick slice is shown several times over. It takes the plane that lies nearest to it.
-            for index in sorted({*slicing.neighbours(centre, view)} & {*range(slicing.count)[seen][kept]}):
-                yield index, chances[:, (places - index).abs().argmin()]
+            for index in sorted({*slicing.neighbours(centre, preprocessing)} & {*range(slicing.count)[seen][kept]}):
+                yield index, probabilities[:, (places - index).abs().argmin()]
 
-    def _chances(self, network: Network, indices: list[int], window: Box) -> Tensor:
-        shown = torch.tensor([self.slicing.neighbours(index, self.view) for index in indices])
+    def _probabilities(self, network: Network, indices: list[int], window: Box) -> Tensor:
+        shown = torch.tensor([self.slicing.neighbours(index, self.plan.preprocessing) for index in indices])
         planes = self.slices[..., window[0], window[1]][shown].transpose(1, 2).flatten(1, 2).to(self.compute.device)
-        looks = self.looks or usual_looks(self.view)
         with self.compute.autocast():
             total = functools.reduce(
-                Tensor.add_, (look.logits(network, planes, window, self.slices.shape[2:]) for look in looks)
+                Tensor.add_, (look.logits(network, planes, window, self.slices.shape[2:]) for look in self.transforms)
             )
-        return total.div_(len(looks)).sigmoid_()
+        return total.div_(len(self.transforms)).sigmoid_()
 
 
 def smoothed(planes: Iterable[Plane], sigma: float) -> Iterator[Plane]:
@@ -102,17 +102,20 @@ def smoothed(planes: Iterable[Plane], sigma: float) -> Iterator[Plane]:
         if len(recent) == len(weights) and (middle := recent[reach]):
             near = [(weight, each[1]) for weight, each in zip(weights, recent, strict=True) if each]
             mean, total = torch.zeros_like(middle[1]), sum(weight for weight, _ in near)
-            for weight, chances in near:
-                mean.add_(chances, alpha=weight / total)
+            for weight, probabilities in near:
+                mean.add_(probabilities, alpha=weight / total)
             yield middle[0], mean
 
 
 def interpolated(planes: Iterable[Plane], indices: range) -> Iterator[Plane]:
     """A plane for each of `indices`, from some of them in rising order. Those beyond the ends repeat them."""
     last: Plane | None = None
-    for index, chances in planes:
+    for index, probabilities in planes:
         for between in range(last[0] + 1 if last else indices.start, index):
-            yield between, last[1].lerp(chances, (between - last[0]) / (index - last[0])) if last else chances
-        yield (last := (index, chances))
+            yield (
+                between,
+                last[1].lerp(probabilities, (between - last[0]) / (index - last[0])) if last else probabilities,
+            )
+        yield (last := (index, probabilities))
     if last:
         yield from ((index, last[1]) for index in range(last[0] + 1, indices.stop))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def pieces(mask: NDArray[np.bool_]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+def connected_components(mask: NDArray[np.bool_]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """A mask's connected pieces, numbered from 1, and the voxels in each. Corners connect."""
     from scipy import ndimage
 

@@ -1,88 +1,83 @@
-"""A model's weights, turned into networks when first needed and kept for the next scan."""
+"""A model's tensors and networks, loaded when they are first needed and kept for the next scan."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from safetensors.torch import load
 from torch import Tensor
 
-from graftseg.config.plan import Plan
-from graftseg.config.recipe import Recipe
-from graftseg.inference.segmenting import USUAL, Care, segment
-from graftseg.networks.backbones.vit import Pretrained, VisionTransformer
-from graftseg.networks.cycle import Cycle
-from graftseg.networks.seeding import Seeded
-from graftseg.networks.segmenter import Design, Segmenter
-from graftseg.postprocessing.segmentation import Drawing
-from graftseg.routing.supports import Supports
+from graftseg.networks.backbones.vit import VisionTransformer
+from graftseg.networks.building import build_network
+from graftseg.networks.contract import NetworkSpec
+from graftseg.networks.pretrained import Pretrained
+from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
-from graftseg.scans import Scan
 from graftseg.store.folder import Snapshot
+from graftseg.store.migration import migrate_tensors
 from graftseg.store.records import Backbone, Expert, File
 
 _NETWORKS_KEPT = 8  # each holds its own merged copy of the backbone
 
 
-def build(recipe: Recipe, design: Design) -> Segmenter:
-    return Cycle(design) if recipe.adaptation and recipe.adaptation.cycle else Segmenter(design)
+@dataclass(frozen=True)
+class ModelCache:
+    """One snapshot of a model on one device. It is safe to use from several threads.
 
+    Entries are keyed by checksummed files, so `of` can share them with a later snapshot.
+    """
 
-class Library:
-    """Everything is keyed by a file's checksum, so `model` can be swapped for a later snapshot."""
+    model: Snapshot
+    compute: Compute
+    _entries: dict[tuple[File, Hashable], Any] = field(default_factory=dict, repr=False)
+    _lock: AbstractContextManager[bool] = field(default_factory=threading.RLock, repr=False)
 
-    def __init__(self, model: Snapshot, compute: Compute) -> None:
-        self.model, self.compute = model, compute
-        self._tensors: dict[File, dict[str, Tensor]] = {}
-        self._encoders: dict[Backbone, VisionTransformer] = {}
-        self._supports: dict[tuple[str, File], Supports] = {}
-        self._networks: dict[File, Segmenter] = {}
+    def of(self, model: Snapshot) -> Self:
+        return replace(self, model=model)
+
+    def evict_unused(self) -> None:
+        """Drop whatever came from files that this snapshot does not have."""
+        used = {file for expert in self.model.experts for file in expert.files}
+        with self._lock:
+            for key in [key for key in self._entries if key[0] not in used]:
+                del self._entries[key]
+
+    def cached[Value](self, file: File, kind: Hashable, make: Callable[[], Value]) -> Value:
+        """Return what `make` derives from a file. It is called only once for each `kind`."""
+        with self._lock:
+            value: Value = self._entries.pop((file, kind), None) or make()
+            self._entries[file, kind] = value  # the most recently used come last
+            networks = [key for key in self._entries if key[1] is Segmenter] if kind is Segmenter else []
+            for key in networks[:-_NETWORKS_KEPT]:
+                del self._entries[key]
+            return value
 
     def tensors(self, file: File) -> dict[str, Tensor]:
-        if file not in self._tensors:
-            self._tensors[file] = load(self.model.read(file))
-        return self._tensors[file]
+        return self.cached(file, Tensor, lambda: migrate_tensors(load(self.model.read(file))))
 
     def pretrained(self, backbone: Backbone) -> Pretrained:
         return Pretrained.within(backbone.architecture, self.tensors(backbone.weights))
 
     def encoder(self, backbone: Backbone) -> VisionTransformer:
-        if backbone not in self._encoders:
-            self._encoders[backbone] = VisionTransformer(self.pretrained(backbone)).to(self.compute.device)
-        return self._encoders[backbone]
+        """Return a backbone without any LoRA update, as the router uses it."""
+        device = self.compute.device
+        return self.cached(backbone.weights, backbone, lambda: VisionTransformer(self.pretrained(backbone)).to(device))
 
-    def supports(self, expert: Expert) -> Supports:
-        file, key = expert.acceptance.supports, (expert.name, expert.weights)
-        if key not in self._supports:
-            self._supports[key] = Supports(self.tensors(file), expert.recipe.router.method, expert.acceptance)
-        return self._supports[key]
+    def stack(self, names: Sequence[str]) -> list[dict[str, Tensor]]:
+        """Return the weights of these experts."""
+        return [self.tensors(self.model.expert(name).weights) for name in names]
 
-    def design(
-        self,
-        pretrained: Pretrained,
-        stacks_on: Sequence[str],
-        recipe: Recipe,
-        plan: Plan,
-        heads: int,
-        text: Tensor | None,
-    ) -> Design:
-        stack = [self.tensors(self.model.expert(name).weights) for name in stacks_on]
-        channels, slices = plan.view.channels, len(plan.view.context_mm)
-        return Design(pretrained, stack, recipe.decoder, channels, slices, heads, plan.decoder_layers, text)
+    def spec(self, expert: Expert) -> NetworkSpec:
+        text = self.tensors(expert.weights)["gate.text"] if expert.recipe.gate else None
+        pretrained, stack = self.pretrained(expert.backbone), self.stack(expert.stacks_on)
+        return NetworkSpec(expert.recipe, expert.plan, pretrained, stack, len(expert.heads), text)
 
     def network(self, expert: Expert) -> Segmenter:
-        network = self._networks.pop(expert.weights, None)
-        if network is None:
-            pretrained, weights = self.pretrained(expert.backbone), self.tensors(expert.weights)
-            text = weights.get("gate.text")
-            design = self.design(pretrained, expert.stacks_on, expert.recipe, expert.plan, len(expert.heads), text)
-            with Seeded(0):
-                network = build(expert.recipe, design).frozen(weights, self.compute)
-        self._networks[expert.weights] = network
-        if len(self._networks) > _NETWORKS_KEPT:
-            del self._networks[next(iter(self._networks))]
-        return network
+        """Return an expert's network, ready for prediction."""
 
-    def draw(self, scan: Scan, expert: Expert, care: Care = USUAL) -> Drawing:
-        """What the expert draws by itself, which no later expert can change."""
-        care = replace(care, may_mirror=expert.plan.augmentation.mirror)
-        return segment(scan, self.network(expert), expert.plan.view, expert.heads, expert.parents, self.compute, care)
+        def build() -> Segmenter:
+            return build_network(self.spec(expert)).frozen(self.tensors(expert.weights), self.compute)
+
+        return self.cached(expert.weights, Segmenter, build)

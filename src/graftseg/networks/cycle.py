@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.networks.decoders.layers import Layer
-from graftseg.networks.segmenter import Design, Segmenter
+from graftseg.networks.contract import NetworkSpec
+from graftseg.networks.decoders.layers import ConvLayer
+from graftseg.networks.segmenter import Segmenter
 
 _PATCH_WIDTHS = (32, 64, 128)
 
@@ -27,8 +28,10 @@ class Translator(nn.Module):
 
     def __init__(self, planes: int, width: int) -> None:
         super().__init__()
-        self.skip = Layer.flat(planes, width, 4, 2)
-        self.layers = nn.Sequential(Layer.flat(2 * width, width, 1), Layer.flat(width, width, residual=True))
+        self.skip = ConvLayer.conv2d(planes, width, 4, 2)
+        self.layers = nn.Sequential(
+            ConvLayer.conv2d(2 * width, width, 1), ConvLayer.conv2d(width, width, residual=True)
+        )
         self.out = nn.Conv2d(width, 4 * planes, 3, padding=1)
         for weight in self.out.parameters():  # it starts by changing nothing
             nn.init.zeros_(weight)
@@ -41,23 +44,23 @@ class Translator(nn.Module):
 class Generator(Segmenter):
     """G_S or G_T (Fig. 3): an encoder under a segmentation head, a projection head like it, and a translator."""
 
-    def __init__(self, design: Design) -> None:
-        super().__init__(design)
-        width = design.decoder.widths[0]
-        self.translator = Translator(design.channels * design.slices, width)
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        width = spec.recipe.decoder.widths[0]
+        self.translator = Translator(spec.plan.preprocessing.planes, width)
         self.projector = nn.Conv2d(width, width, 3, padding=1)
 
-    def generate(self, images: Tensor, places: Tensor) -> Generated:
-        logits, features = Segmenter.see(self, images, places)
+    def generate(self, images: Tensor, coordinates: Tensor) -> Generated:
+        logits, features = Segmenter.logits_and_features(self, images, coordinates)
         return Generated(self.translator(images, features).float(), logits, self.projector(features).float(), features)
 
 
 class Cycle(Generator):
     """G_T, with G_S as its `source`. So to later experts it is one like any other, with extra weights."""
 
-    def __init__(self, design: Design) -> None:
-        super().__init__(design)
-        self.source = Generator(design)
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        self.source = Generator(spec)
 
     def pair_up(self) -> None:
         """Start G_S as a copy of G_T."""
@@ -65,10 +68,10 @@ class Cycle(Generator):
             {name: weight for name, weight in self.own_weights().items() if not name.startswith("source.")}
         )
 
-    def see(self, images: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, images: Tensor, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         """The mean of G_T's chances for a target image and of G_S's for its translation, as logits."""
-        direct, features = super().see(images, places)
-        translated = self.source(self.translator(images, features), places)
+        direct, features = super().logits_and_features(images, coordinates)
+        translated = self.source(self.translator(images, features), coordinates)
         return torch.lerp(direct.sigmoid(), translated.sigmoid(), 0.5).logit(1e-6), features
 
 

@@ -7,17 +7,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-class LowRankLinear(nn.Module):
+class LoraLinear(nn.Module):
     """``h = W x + b + B A x`` with ``W`` and ``b`` frozen (Eq. 2-5 of the experts paper).
 
     ``down`` is A (rank, inputs) and ``up`` is B (outputs, rank). Both are None until `attach`.
-    Under a gate, earlier experts' A and B stand side by side in ``rivals_down`` and ``rivals_up``.
+    Under a gate, earlier experts' A and B stand side by side in ``earlier_down`` and ``earlier_up``.
     """
 
     weight: Tensor
     bias: Tensor
-    rivals_down: Tensor
-    rivals_up: Tensor
+    earlier_down: Tensor
+    earlier_up: Tensor
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -33,13 +33,13 @@ class LowRankLinear(nn.Module):
             return out
         if gates is None:
             return out.addmm_(F.linear(tokens, self.down), self.up.T.to(out.dtype))
-        low = F.linear(tokens, torch.cat([self.rivals_down, self.down])).unflatten(1, (-1, len(self.down)))
-        up = torch.cat([self.rivals_up, self.up], 1)
+        low = F.linear(tokens, torch.cat([self.earlier_down, self.down])).unflatten(1, (-1, len(self.down)))
+        up = torch.cat([self.earlier_up, self.up], 1)
         return out.addmm_((low * gates[..., None]).flatten(1).to(out.dtype), up.T.to(out.dtype))
 
 
-def layers(network: nn.Module) -> Iterator[tuple[str, LowRankLinear]]:
-    return ((name, layer) for name, layer in network.named_modules() if isinstance(layer, LowRankLinear))
+def layers(network: nn.Module) -> Iterator[tuple[str, LoraLinear]]:
+    return ((name, layer) for name, layer in network.named_modules() if isinstance(layer, LoraLinear))
 
 
 def attach(network: nn.Module, rank: int) -> None:
@@ -50,19 +50,13 @@ def attach(network: nn.Module, rank: int) -> None:
         layer.up = nn.Parameter(torch.zeros(outputs, rank))
 
 
-def assign(network: nn.Module, updates: Mapping[str, Tensor]) -> None:
-    """Give every layer an expert's update, kept apart from the frozen weights."""
-    for name, layer in layers(network):
-        layer.down, layer.up = (nn.Parameter(updates[f"{name}.{factor}"]) for factor in ("down", "up"))
-
-
-def set_rivals(network: nn.Module, experts: Sequence[Mapping[str, Tensor]]) -> None:
+def set_earlier_updates(network: nn.Module, experts: Sequence[Mapping[str, Tensor]]) -> None:
     """Give every layer the frozen updates that a gate can choose instead of its own. All have one rank."""
     for name, layer in layers(network):
         outputs, inputs = layer.weight.shape
         downs, ups = ([updates[f"{name}.{factor}"] for updates in experts] for factor in ("down", "up"))
-        layer.register_buffer("rivals_down", torch.cat([torch.empty(0, inputs), *downs]), persistent=False)
-        layer.register_buffer("rivals_up", torch.cat([torch.empty(outputs, 0), *ups], 1), persistent=False)
+        layer.register_buffer("earlier_down", torch.cat([torch.empty(0, inputs), *downs]), persistent=False)
+        layer.register_buffer("earlier_up", torch.cat([torch.empty(outputs, 0), *ups], 1), persistent=False)
 
 
 def merge(network: nn.Module, updates: Mapping[str, Tensor]) -> None:
@@ -79,3 +73,10 @@ def cast(network: nn.Module, dtype: torch.dtype) -> None:
     """Convert the frozen weights once. Autocast would convert them again on every call."""
     for _, layer in layers(network):
         layer.weight, layer.bias = layer.weight.to(dtype), layer.bias.to(dtype)
+
+
+def merge_own(network: nn.Module) -> None:
+    """Merge the attached updates into the frozen weights and remove them, so that prediction costs nothing extra."""
+    merge(network, network.state_dict())
+    for _, layer in layers(network):
+        layer.down = layer.up = None

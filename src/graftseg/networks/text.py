@@ -1,16 +1,17 @@
 """The gate's text: a sentence that lists an expert's structures, as one vector from a pretrained encoder."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.recipe import Source
+from graftseg.config.sources import ModelSource
+from graftseg.networks.backbones.download import folder_of
 from graftseg.runtime.errors import GraftsegError
+
+_TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt")
 
 
 def describe(names: Sequence[str]) -> str:
@@ -19,7 +20,7 @@ def describe(names: Sequence[str]) -> str:
 
 
 @torch.no_grad()
-def embed(text: str, source: Source) -> Tensor:
+def embed(text: str, source: ModelSource) -> Tensor:
     """A unit vector. Text longer than the encoder takes (77 tokens for CLIP) is encoded in parts, and pooled."""
     tokenizer, encoder = _load(source)
     is_clip = encoder.config.model_type == "clip"
@@ -35,26 +36,20 @@ def embed(text: str, source: Source) -> Tensor:
     return F.normalize(torch.stack(vectors).sum(0), dim=0)
 
 
-def _load(source: Source) -> tuple[Any, Any]:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+def _load(source: ModelSource) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError as error:
         raise GraftsegError("A recipe with a [gate] needs a text encoder: pip install transformers") from error
-    from huggingface_hub import try_to_load_from_cache
 
+    # Given a hub name in place of a folder, transformers may go online even when told to use local files only.
+    folder = folder_of(source, ("config.json", "tokenizer_config.json", "model.safetensors"), _TOKENIZER_FILES)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    files = ("model.safetensors", "tokenizer_config.json") if source.revision else ()
-    cached = [try_to_load_from_cache(source.name, file, revision=source.revision) for file in files]
-    # As a folder, since for a hub name transformers may go online even when told to use local files only.
-    is_cached = cached and all(isinstance(path, str) for path in cached)
-    place = str(Path(str(cached[0])).parent) if is_cached else source.name
-    options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": False}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(place, **options)
-        return tokenizer, transformers.AutoModel.from_pretrained(place, use_safetensors=True, **options)
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return tokenizer, transformers.AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
+    except Exception as error:  # transformers raises errors of many kinds for files that it cannot read
         raise GraftsegError(
-            f"{source.name}: could not load this text encoder ({type(error).__name__}). Check the connection, or "
-            "use a recipe that names a folder or another model in its [gate] table (see docs/recipes.md)."
+            f"{source.name}: could not load this text encoder ({type(error).__name__}). "
+            "Use a recipe that names another folder or model in its [gate] table (see docs/recipes.md)."
         ) from error

@@ -15,7 +15,7 @@ from graftseg.outputs.ledger import Ledger
 from graftseg.outputs.locking import locked
 from graftseg.outputs.manifest import MANIFEST, Outcome
 from graftseg.outputs.naming import Task, name_outputs
-from graftseg.outputs.volumes import VOLUMES, measure
+from graftseg.outputs.volumes import VOLUMES, measure_volumes
 from graftseg.rendering.colours import colour_of
 from graftseg.runtime.errors import DataError, GraftsegError, as_data_error
 from graftseg.runtime.progress import Progress
@@ -27,35 +27,37 @@ def predict_files(predictor: Predictor, paths: Sequence[Path], outputs: Outputs,
 
     The members of a team take turns at the scans. Its leader alone holds the lock and writes the manifest.
     """
-    team = predictor.library.compute.team
-    if not team.is_leader:
-        tasks, ledger = team.receive()
-        ledger.member = team.rank
-        team.everyones((_predict_each(tasks[team.rank :: team.size], predictor, ledger, progress), ledger.cases))
-        return list(team.receive())  # which comes once the manifest is written
+    processes = predictor.cache.compute.processes
+    if not processes.is_leader:
+        tasks, ledger = processes.receive()
+        ledger.member = processes.rank
+        processes.all_gather(
+            (_predict_each(tasks[processes.rank :: processes.size], predictor, ledger, progress), ledger.cases)
+        )
+        return list(processes.receive())  # which comes once the manifest is written
     with ExitStack() as stack:
-        with team.leading():
-            if outputs.folder.resolve().is_relative_to(predictor.library.model.folder.resolve()):
+        with processes.leading():
+            if outputs.folder.resolve().is_relative_to(predictor.cache.model.folder.resolve()):
                 raise GraftsegError(
                     f"{outputs.folder}: this is inside the model, which holds no masks. Choose another --out."
                 )
             stack.enter_context(locked(outputs.folder))
             ledger = Ledger(outputs)
             tasks = _open(paths, predictor, ledger, progress)
-        team.send((tasks, ledger))
+        processes.broadcast((tasks, ledger))
         try:
-            kept = _predict_each(tasks[:: team.size], predictor, ledger, progress)
+            kept = _predict_each(tasks[:: processes.size], predictor, ledger, progress)
         except BaseException:
-            if team.size == 1:  # otherwise the journals stay, since the others may still be adding to theirs
+            if processes.size == 1:  # otherwise the journals stay, since the others may still be adding to theirs
                 ledger.close()
             raise
-        shares = team.everyones((kept, ledger.cases))
+        shares = processes.all_gather((kept, ledger.cases))
         ledger.cases = []
         for place, task in enumerate(tasks):
-            ledger.note(outputs.names(task.item), shares[place % team.size][1][place // team.size])
-        with team.leading():
+            ledger.note(outputs.names(task.item), shares[place % processes.size][1][place // processes.size])
+        with processes.leading():
             _close(tasks, ledger, sum(count for count, _ in shares), progress)
-    return team.send(ledger.cases)
+    return processes.broadcast(ledger.cases)
 
 
 def _open(paths: Sequence[Path], predictor: Predictor, ledger: Ledger, progress: Progress) -> list[Task]:
@@ -113,29 +115,29 @@ def _predict_each(tasks: Sequence[Task], predictor: Predictor, ledger: Ledger, p
             loaded = loaded if isinstance(loaded, Outcome) else _outcome(predictor, task.item, loaded, ledger)
             if not loaded.output and (corrected := ledger.corrected(names[0])):  # while its scan was segmented
                 loaded, kept = corrected, kept + 1
-            ledger.finish(names, loaded.model_copy(update=task.identity.fields()))
+            ledger.finish(names, loaded.replace(**task.identity.fields()))
             update(count / len(tasks), f"{count} of {len(tasks)} scans")
     return kept
 
 
 def _job(predictor: Predictor, outputs: Outputs) -> bytes:
     """All that a scan's output depends on, besides the scan."""
-    experts = [file.sha256 for file in predictor.library.model.manifest.experts]
+    experts = [file.sha256 for file in predictor.cache.model.manifest.experts]
     chosen = predictor.expert and predictor.expert.name
-    options = chosen, sorted(predictor.wanted), predictor.care, outputs.form, outputs.wanted
+    options = chosen, sorted(predictor.wanted), predictor.options, predictor.overrides, outputs.form, outputs.wanted
     return ascii((version("graftseg"), experts, options)).encode()
 
 
 def _as_scans(item: Input, predictor: Predictor) -> list[Input]:
     """Numbered files may be one scan's channels, or a scan each. The router decides, as for a fourth axis."""
-    channels = {expert.plan.view.channels for expert in predictor.candidates}
+    channels = {expert.plan.preprocessing.channels for expert in predictor.candidates}
     if len(item.paths) == 1 or len(item.paths) not in channels:
         return item.separately()
     if not channels & {1, 3}:
         return [item]
     try:
         with as_data_error(item.paths[0]):
-            route = predictor.route(replace(read_scan(item.paths), may_be_time=True))
+            route = predictor.router.route(replace(read_scan(item.paths), may_be_time=True))
     except DataError:
         return item.separately()
     return [item] if len(route.frames) == 1 else item.separately()
@@ -183,7 +185,7 @@ def _predicted(predictor: Predictor, item: Input, scan: Scan, fingerprint: str |
         distances=dict(result.distances),
         message=result.message,
         colours={name: "#" + bytes(colour_of(name)).hex() for name in result.labels.values()},
-        volumes=measure(result),
+        volumes=measure_volumes(result),
         fingerprint=fingerprint,
     )
     if result.status != "ok":
@@ -201,4 +203,4 @@ def _predicted(predictor: Predictor, item: Input, scan: Scan, fingerprint: str |
     }
     if kept := [name for name in asked if name not in extras]:
         written["message"] = f"Kept {' and '.join(kept)}, which somebody has changed. It may show another mask."
-    return outcome.model_copy(update=written)
+    return outcome.replace(**written)

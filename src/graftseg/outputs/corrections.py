@@ -32,13 +32,13 @@ def remeasured(outcome: Outcome, outputs: Outputs, inputs: Mapping[str, Input]) 
         with as_data_error(path):
             changes["sha256"] = outputs.checksum(outcome.output)
             if outcome.status == "ok" and (changes["sha256"] == outcome.sha256 or not outcome.volumes):
-                return outcome.model_copy(update=changes)  # it was measured as it is, or it is a picture's
+                return outcome.replace(**changes)  # it was measured as it is, or it is a picture's
             scan = _scan_of(outcome, outputs.folder, inputs)
             changes |= {"status": "ok", "message": None, "volumes": tuple(_volumes(outcome, outputs.folder, scan))}
     except DataError as error:
         message = f"Its corrected mask is kept, but could not be measured. {error}"
         changes |= {"status": "error", "message": message, "volumes": ()}
-    return outcome.model_copy(update=changes)
+    return outcome.replace(**changes)
 
 
 def _scan_of(outcome: Outcome, folder: Path, inputs: Mapping[str, Input]) -> Scan:

@@ -13,11 +13,10 @@ from graftseg.datasets.predictions import PREVIEWS, PROBABILITIES, REPLACED
 from graftseg.inference.result import Result
 from graftseg.outputs.manifest import MANIFEST
 from graftseg.outputs.volumes import VOLUMES
-from graftseg.rendering.preview import preview_png
 from graftseg.runtime.errors import DataError, GraftsegError
-from graftseg.runtime.files import PARTIAL, file_sha256, write_whole
+from graftseg.runtime.files import PARTIAL, file_sha256, write_atomically
 from graftseg.scans import Scan, is_scan_name, label_suffix, write_labels
-from graftseg.scans.writing import FORMAT_ENDINGS, check_writable, write_chances
+from graftseg.scans.writing import FORMAT_ENDINGS, check_writable, write_probabilities
 
 FORMATS = (*FORMAT_ENDINGS, "masks")
 
@@ -58,10 +57,12 @@ class Outputs:
         """The mask and these `extras`, each once it is whole. Returns any files that masks have one each."""
         (mask, preview, probabilities), scan = self.names(item), result.scan
         if preview in extras:
-            write_whole(preview_png(result), self.folder / preview)
+            write_atomically(result.preview_png(), self.folder / preview)
         if probabilities in extras:
-            suffix = ".png" if scan.is_picture and len(scan.frames()) == 1 else ".nii.gz"
-            self._write_each(result, probabilities, suffix, lambda s, to: write_chances(result.chances(s), scan, to))
+            suffix = ".png" if scan.is_2d and len(scan.frames()) == 1 else ".nii.gz"
+            self._write_each(
+                result, probabilities, suffix, lambda s, to: write_probabilities(result.probability_bytes(s), scan, to)
+            )
         if self._has_masks:
             return self._write_each(
                 result, mask, self._suffix(item), lambda s, to: write_labels(result.layer(s), scan, to)

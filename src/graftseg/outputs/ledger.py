@@ -11,7 +11,7 @@ from graftseg.outputs.files import Outputs
 from graftseg.outputs.manifest import MANIFEST, Manifest, Outcome, Step, writing_to
 from graftseg.outputs.volumes import VOLUMES, volumes_csv
 from graftseg.runtime.errors import DataError, GraftsegError
-from graftseg.runtime.files import PARTIAL, write_whole
+from graftseg.runtime.files import PARTIAL, write_atomically
 
 
 class Ledger:
@@ -121,7 +121,7 @@ class Ledger:
         try:
             self.begin(VOLUMES)
             if content:
-                write_whole(content, folder / VOLUMES)
+                write_atomically(content, folder / VOLUMES)
             else:
                 self.outputs.remove(VOLUMES)
             self._volumes_sha256 = self.outputs.checksum(VOLUMES) if content else None

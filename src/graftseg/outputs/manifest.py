@@ -12,7 +12,7 @@ from pydantic import Field
 from graftseg.config.base import Frozen
 from graftseg.inference.review import Review
 from graftseg.runtime.errors import DataError, GraftsegError
-from graftseg.runtime.files import regular, write_whole
+from graftseg.runtime.files import regular, write_atomically
 from graftseg.scans import stem
 
 MANIFEST = "manifest.json"
@@ -114,7 +114,7 @@ class Manifest(Frozen):
                 begun -= {step.name, *step.outcome.extras}
             else:
                 begun.add(step.name)
-        return manifest.model_copy(update={"earlier": tuple(earlier.values()), "begun": tuple(begun)})
+        return manifest.replace(earlier=tuple(earlier.values()), begun=tuple(begun))
 
     @property
     def masks(self) -> dict[str, Outcome]:
@@ -122,7 +122,7 @@ class Manifest(Frozen):
 
     def write(self, folder: Path) -> None:
         with writing_to(folder):
-            write_whole(json.dumps(self.model_dump(), indent=1).encode(), folder / MANIFEST)
+            write_atomically(json.dumps(self.model_dump(), indent=1).encode(), folder / MANIFEST)
             for journal in folder.glob(f"{JOURNAL}*"):
                 journal.unlink()
 

@@ -16,9 +16,9 @@ COLUMNS = ("input", "output", *Volume.model_fields, "review")
 _DECIMALS = 6
 
 
-def measure(result: Result) -> tuple[Volume, ...]:
+def measure_volumes(result: Result) -> tuple[Volume, ...]:
     """A picture has no spacing, and so no volumes."""
-    if result.voxels is None or result.own_masks is None or result.scan.is_picture:
+    if result.voxels is None or result.own_masks is None or result.scan.is_2d:
         return ()
     frames = result.voxels.reshape(-1, *result.scan.geometry.shape)
     return tuple(

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graftseg.config.plan import View, Window
+from graftseg.config.overrides import Overrides
+from graftseg.config.prediction import Inference
+from graftseg.config.preprocessing import Preprocessing, Window
 from graftseg.config.recipe import Recipe
+from graftseg.networks.decoders import input_shape
 from graftseg.planning.fingerprint import Fingerprint
 from graftseg.planning.shapes import in_plane
 
@@ -22,16 +25,20 @@ _MOST_ENLARGED = 2.0
 STEP_PX = 1.5  # slices closer than this differ too little to be worth showing or drawing apart
 _NEAR_OFFSETS = (-5, -2, -1, 0, 1, 2, 5)
 _WIDE_OFFSETS = (-10, -6, -3, -2, -1, 0, 1, 2, 3, 6, 10)
-_SLAB_SLICES = 32
 
 
-def make_view(
-    prints: Sequence[Fingerprint], channel_names: Sequence[str], axis: int, effort: float, recipe: Recipe
-) -> View:
-    """`effort` is 1 for five minutes on two cores."""
+def plan_preprocessing(
+    prints: Sequence[Fingerprint],
+    channel_names: Sequence[str],
+    axis: int,
+    effort: float,
+    recipe: Recipe,
+    overrides: Overrides,
+) -> tuple[Preprocessing, Inference]:
+    """Choose the pixel size, the context slices and the intensity windows. `effort` is 1 for five minutes on two cores."""
     channels = max(len(each.values) for each in prints)
     # Pictures have no scale, so their lengths are taken as shares of their side.
-    units = [each.side(0) if each.is_picture else 1.0 for each in prints]
+    units = [each.side(0) if each.is_2d else 1.0 for each in prints]
     pixels = [math.sqrt(in_plane(each.geometry.spacing_mm, axis).prod()) for each in prints]
     native = float(np.median(np.divide(pixels, units)))
     side = float(np.median([each.side(axis) / unit for each, unit in zip(prints, units, strict=True)]))
@@ -41,15 +48,20 @@ def make_view(
     is_dense = not is_flat and gap <= 3 * native
     enlarged_px = _DENSE_SIDE_PX if is_dense else _ENLARGED_SIDE_PX * effort**0.12
     pixel = _pixel(native, side, _thinnest(prints, units, axis), enlarged_px, effort)
-    if prints[0].is_picture:
+    if prints[0].is_2d:
         share = max(round(float(np.quantile([each.content_share for each in prints], 0.1, method="lower")), 3), 0.001)
-        return View(windows=(None,) * channels, side_px=round(1 / pixel), content_share=share)
+        return Preprocessing(
+            windows=(None,) * channels,
+            side_px=overrides.get("preprocessing.side_px", round(1 / pixel)) or 1,
+            content_share=share,
+        ), Inference()
+    pixel = overrides.get("preprocessing.pixel_mm", pixel) or pixel
     step = max(gap, STEP_PX * pixel)
     length = float(np.median([each.geometry.shape[axis] * each.geometry.spacing_mm[axis] for each in prints]))
     offsets: Sequence[int]
-    is_slab = recipe.draws_slabs
-    if is_slab:
-        half = min(math.ceil(length / step / 2), _SLAB_SLICES // 2)
+    shape = input_shape(recipe)
+    if shape.is_slab:
+        half = min(math.ceil(length / step / 2), shape.slab_slices // 2)
         offsets = range(-half, half)
     elif recipe.wide_context and not is_flat:
         offsets = _WIDE_OFFSETS if gap <= 2.5 * pixel else (-2, -1, 0, 1, 2) if gap <= 4 * pixel else (-1, 0, 1)
@@ -57,14 +69,13 @@ def make_view(
         offsets = (0,) if is_flat or gap > 4 * pixel else _NEAR_OFFSETS if gap <= 2.5 * pixel else (-1, 0, 1)
     as_acquired = gap > 5 * native or len({each.axis for each in prints}) > 1
     names = channel_names if len(channel_names) == channels else [""] * channels
-    return View(
+    return Preprocessing(
         windows=tuple(_window(prints, channel, name) for channel, name in enumerate(names)),
         slice_axis=None if as_acquired else axis,
         pixel_mm=rounded(pixel),
         context_mm=tuple(rounded(offset * step) for offset in offsets),
-        slab=is_slab,
-        step_mm=rounded(step if is_slab else STEP_PX * pixel),
-    )
+        slab=shape.is_slab,
+    ), Inference(step_mm=rounded(step if shape.is_slab else STEP_PX * pixel))
 
 
 def rounded(length_mm: float) -> float:

@@ -6,26 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.planning.shapes import Shape, drawn_shapes
-from graftseg.postprocessing.plausibility import prior_spacing
+from graftseg.labels.sizes import prior_spacing
+from graftseg.planning.shapes import Measured, Shape, annotated_shapes
 from graftseg.scans import Geometry
 from graftseg.store.priors import Prior, Spread
-from graftseg.training.preparation import Prepared
 from graftseg.transforms.slice_cache import DARK, Entry
 
 # A few cases understate the variety of the next. These count as that many more cases, with a usual scatter.
 _USUAL_SCATTER, _USUAL_WEIGHT = 0.5, 2
 
 
-def measure_priors(prepared: Prepared) -> list[Prior | None]:
+def measure_priors(cases: Sequence[Measured], entries: Sequence[Entry], is_2d: bool) -> list[Prior | None]:
     """For each structure. None where no case has it."""
-    cases, are_pictures = prepared.measured, prepared.cache.view.is_for_pictures
     geometries = (case.geometry for case in cases)
-    spacings = np.array([prior_spacing(g.shape, None if are_pictures else g.spacing_mm) for g in geometries])
+    spacings = np.array([prior_spacing(g.shape, None if is_2d else g.spacing_mm) for g in geometries])
     held = np.array([[shape is not None for shape in case.shapes] for case in cases])
     centres = np.array([[s.main_corners.mean(0) if s else np.zeros(3) for s in case.shapes] for case in cases])
     places = _aligned(centres * spacings[:, None], held)
-    axis = prepared.training[0].slicing.axis
+    axis = entries[0].slicing.axis
     priors: list[Prior | None] = []
     for index, has in enumerate(held.T):
         shapes = [shape for case in cases if (shape := case.shapes[index])]
@@ -41,11 +39,11 @@ def measure_priors(prepared: Prepared) -> list[Prior | None]:
         thicknesses = np.log([s.thickness(spacing, axis) for s, spacing in zip(shapes, spacings[has], strict=True)])
         priors.append(
             Prior(
-                presence=round(len(shapes) / len(drawn_shapes(cases, index)), 3),
-                pieces=int(np.quantile([shape.pieces for shape in shapes], 0.9, method="inverted_cdf")),
+                presence=round(len(shapes) / len(annotated_shapes(cases, index)), 3),
+                components=int(np.quantile([shape.components for shape in shapes], 0.9, method="inverted_cdf")),
                 log_size=_spread(np.median(sizes), scatter),
                 place=(z, y, x),
-                is_dark=_is_dark(prepared.training, index),
+                is_dark=_is_dark(entries, index),
                 cut=(cut_z, cut_y, cut_x),
                 log_thickness=_spread(float(np.median(thicknesses)), thicknesses.std()),
                 contacts=tuple(np.mean([shape.enclosure for shape in shapes], 0).round(2)),

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graftseg.config.plan import Locating, View
+from graftseg.config.plan import Plan
+from graftseg.config.prediction import RegionOfInterest
 from graftseg.labels.hierarchy import ancestors
-from graftseg.networks.segmenter import STRIDE
-from graftseg.planning.shapes import Measured, drawn_shapes, in_plane, is_mostly_whole, is_organ
+from graftseg.networks.contract import STRIDE
+from graftseg.planning.shapes import Measured, annotated_shapes, in_plane, is_mostly_whole, is_organ
 
 _SLACK_PX = 8  # by which a structure may stand out of the frame; prediction's margin is twice that
 _FIXED_PLACE = 0.15  # the standard deviation of an organ's centre, where the scan runs from -1 to 1
@@ -17,27 +18,29 @@ _SHORT = 0.8  # of a scan's length
 _WORTHWHILE = 0.85  # of the time that whole scans take
 
 
-def plan_locating(
+def plan_roi(
     measured: Sequence[Measured],
     names: Sequence[str],
     parents: Mapping[str, str],
-    view: View,
+    plan: Plan,
     axis: int,
-    crop_px: int,
     has_lesions: bool,
-) -> Locating | None:
-    cases = [case for case in measured if all(case.drawn)]
-    if view.pixel_mm is None or not cases or not (frame := _frame(cases, _SLACK_PX * view.pixel_mm)):
+) -> RegionOfInterest | None:
+    preprocessing, crop_px = plan.preprocessing, plan.crop_px
+    cases = [case for case in measured if all(case.annotated)]
+    if preprocessing.pixel_mm is None or not cases or not (frame := _frame(cases, _SLACK_PX * preprocessing.pixel_mm)):
         return None
     spacings = np.array([case.geometry.spacing_mm for case in cases])
     span_mm = np.median([case.span for case in cases] * spacings, 0)
     scan_mm = np.median([case.geometry.shape for case in cases] * spacings, 0)
-    step_mm = max(float(np.median(spacings[:, axis])), view.step_mm)
-    window_mm = np.maximum(in_plane(span_mm, axis) + 2 * STRIDE * view.pixel_mm, crop_px * view.pixel_mm)
+    step_mm = max(float(np.median(spacings[:, axis])), plan.inference.step_mm)
+    window_mm = np.maximum(
+        in_plane(span_mm, axis) + 2 * STRIDE * preprocessing.pixel_mm, crop_px * preprocessing.pixel_mm
+    )
     area = window_mm.prod() / in_plane(scan_mm, axis).prod()
     loose = (i for i, name in enumerate(names) if not any(outer in names for outer in ancestors(name, parents)))
     follows = bool(span_mm[axis] < _SHORT * scan_mm[axis]) and all(
-        is_mostly_whole(drawn_shapes(cases, i)) for i in loose
+        is_mostly_whole(annotated_shapes(cases, i)) for i in loose
     )
     lengths = [[shape.extent[axis] for index in frame if (shape := case.shapes[index])] for case in cases]
     lengths_mm = np.multiply(lengths, spacings[:, [axis]])
@@ -49,7 +52,7 @@ def plan_locating(
     # A compact window pays in Dice, whatever it does for the time, and so does knowing a lesion's organ.
     if area >= 0.5 and not has_lesions and step_mm / gap_mm + min(area, 1) * length > _WORTHWHILE:
         return None
-    return Locating(
+    return RegionOfInterest(
         gap_mm=round(gap_mm, 1),
         window_px=crop_px + STRIDE * (follows or has_lesions),
         frame=tuple(names[index] for index in frame),

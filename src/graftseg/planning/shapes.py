@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.labels.boxes import Box, box_around, boxes
-from graftseg.labels.components import pieces
+from graftseg.labels.components import connected_components
 from graftseg.labels.hierarchy import INSIDE, OUTER_SIZE, ancestors
 from graftseg.planning.cavities import Position, lies_as_a_cavity
 from graftseg.scans import Geometry
 from graftseg.store.priors import ORGAN_SCATTER, USUALLY_PRESENT
-from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.label_codes import EncodedLabels
 
 SPECK = 0.1
 """A piece smaller than this share of a structure's largest is not counted."""
@@ -44,7 +44,7 @@ class Shape:
     centre: NDArray[np.float64]
     faces: NDArray[np.float64]
     largest_share: float
-    pieces: int
+    components: int
     enclosure: NDArray[np.float64]
     overlap: NDArray[np.float64]
 
@@ -68,7 +68,7 @@ class Measured:
 
     geometry: Geometry
     shapes: Sequence[Shape | None]
-    drawn: tuple[bool, ...]
+    annotated: tuple[bool, ...]
 
     @property
     def corners(self) -> NDArray[np.float64]:
@@ -89,39 +89,39 @@ def in_plane(values: Sequence[float] | NDArray[np.float64], axis: int) -> NDArra
     return np.delete(np.array(values, float), axis)
 
 
-def drawn_shapes(cases: Sequence[Measured], index: int) -> list[Shape | None]:
+def annotated_shapes(cases: Sequence[Measured], index: int) -> list[Shape | None]:
     """One structure, in the cases that were labelled for it: elsewhere it is unknown, not absent."""
-    return [case.shapes[index] for case in cases if case.drawn[index]]
+    return [case.shapes[index] for case in cases if case.annotated[index]]
 
 
-def measure(coded: Coded, spacing_mm: Sequence[float]) -> list[Shape | None]:
+def measure(encoded: EncodedLabels, spacing_mm: Sequence[float]) -> list[Shape | None]:
     """Each structure's shape, or None where the case lacks it."""
     shapes: list[Shape | None] = []
-    for inside, box in zip(coded.table.T, boxes(coded.codes, coded.groups), strict=True):
+    for inside, box in zip(encoded.table.T, boxes(encoded.codes, encoded.groups), strict=True):
         if box is None:
             shapes.append(None)
             continue
         wider = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)
-        codes = coded.codes[wider]
+        codes = encoded.codes[wider]
         mask = inside[codes]
-        beyond = np.zeros((3, len(coded.table)))
+        beyond = np.zeros((3, len(encoded.table)))
         for axis in range(3):
             moved, held = np.moveaxis(codes, axis, 0), np.moveaxis(mask, axis, 0)
             outside = np.append(moved[1:][held[:-1] > held[1:]], moved[:-1][held[1:] > held[:-1]])
-            beyond[axis] = np.bincount(outside, minlength=len(coded.table))
+            beyond[axis] = np.bincount(outside, minlength=len(encoded.table))
         area = (beyond / np.array(spacing_mm)[:, None]).sum(0)
-        numbered, sizes = pieces(mask)
+        numbered, sizes = connected_components(mask)
         shapes.append(
             Shape(
                 voxels=int(sizes.sum()),
                 corners=_corners(box),
                 main_corners=main_corners(numbered, sizes) + _corners(wider)[0],
-                centre=_corners(box).sum(0) / coded.codes.shape - 1,
+                centre=_corners(box).sum(0) / encoded.codes.shape - 1,
                 faces=beyond.sum(1),
                 largest_share=sizes.max() / sizes.sum(),
-                pieces=int((sizes >= SPECK * sizes.max()).sum()),
-                enclosure=area @ coded.table / max(area.sum(), 1e-9),
-                overlap=np.bincount(codes[mask], minlength=len(coded.table)) @ coded.table / sizes.sum(),
+                components=int((sizes >= SPECK * sizes.max()).sum()),
+                enclosure=area @ encoded.table / max(area.sum(), 1e-9),
+                overlap=np.bincount(codes[mask], minlength=len(encoded.table)) @ encoded.table / sizes.sum(),
             )
         )
     return shapes
@@ -149,7 +149,7 @@ def is_expected(shapes: Sequence[Shape | None]) -> bool:
     return sum(shape is not None for shape in shapes) >= USUALLY_PRESENT * len(shapes)
 
 
-def is_single_piece(shapes: Sequence[Shape | None]) -> bool:
+def is_single_component(shapes: Sequence[Shape | None]) -> bool:
     """Whether a structure is in one piece in all but one case in fifty. Lesions that scatter never are.
 
     A few cases can show that of an organ. Anything else could be a lesion that happened to come singly, and
@@ -171,7 +171,7 @@ def keeps_together(cases: Sequence[Measured], outer: int, nested: Iterable[int])
     A lesion that is attached can stand out by its own size at most.
     """
     for case, index in itertools.product(cases, nested):
-        if case.drawn[outer] and (inner := case.shapes[index]):
+        if case.annotated[outer] and (inner := case.shapes[index]):
             if not (organ := case.shapes[outer]):
                 return False
             beyond = np.maximum(organ.main_corners[0] - inner.corners[0], inner.corners[1] - organ.main_corners[1])

@@ -7,17 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.labels.boxes import boxes
-from graftseg.labels.components import pieces
-from graftseg.labels.hierarchy import ancestors, places_within
+from graftseg.labels.components import connected_components
+from graftseg.labels.hierarchy import ancestors, values_within
+from graftseg.postprocessing.plausibility import outside_scan
+from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.scans.writing import CERTAIN
-from graftseg.store.records import Structure
+from graftseg.store.records import Structure, organ_priors
 
 _KEPT_SHARE = 0.5  # a piece that rivals the largest may be the right one, or a true second
 SURE = 0.9
 """What could be a second lesion is kept if its probability anywhere passes this."""
 
 
-def drop_strays(
+def remove_small_components(
     labels: NDArray[Any],
     confidence: NDArray[np.uint8],
     structures: Sequence[Structure],
@@ -26,12 +28,12 @@ def drop_strays(
     """In place, in a map (Z, Y, X) of 1 + each structure's index. A stray goes to the structure around it, if any."""
     names, anatomy = [structure.name for structure in structures], known_single(structures, parents)
     around = {name: [names.index(outer) + 1 for outer in ancestors(name, parents) if outer in names] for name in names}
-    single = sorted((s.name for s in structures if s.single_piece), key=lambda name: -len(around[name]))
-    groups = [np.add(places_within(name, names, parents), 1) for name in single]
+    single = sorted((s.name for s in structures if s.single_component), key=lambda name: -len(around[name]))
+    groups = [values_within(name, names, parents) for name in single]
     for name, group, box in zip(single, groups, boxes(labels, groups) if groups else (), strict=True):
         if box is None:
             continue
-        numbered, sizes = pieces(np.isin(labels[box], group, kind="sort"))
+        numbered, sizes = connected_components(np.isin(labels[box], group, kind="sort"))
         if len(sizes) > 1:
             is_stray = np.append(False, sizes < _KEPT_SHARE * sizes.max())
             if name not in anatomy:
@@ -46,5 +48,15 @@ def known_single(structures: Sequence[Structure], parents: Mapping[str, str]) ->
     """
     names = {structure.name for structure in structures}
     outermost = (structure for structure in structures if parents.get(structure.name) not in names)
-    organs = {each.name for each in outermost if (each.prior.is_organ if each.prior else each.single_piece)}
+    organs = {each.name for each in outermost if (each.prior.is_organ if each.prior else each.single_component)}
     return organs if len(organs) > 1 else organs & set(parents.values())
+
+
+def remove_organs_outside_scan(
+    segmentation: Segmentation, structures: Sequence[Structure], parents: Mapping[str, str]
+) -> Segmentation:
+    """Erase the organs that lie outside the scan. What could be a lesion stays, if the network is sure of it."""
+    for organ in outside_scan(segmentation.measurements, organ_priors(structures, parents)):
+        if not segmentation.measurements[organ].is_confident or organ in known_single(structures, parents):
+            segmentation = segmentation.without(organ, parents)
+    return segmentation

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graftseg.labels.hierarchy import ancestors
+from graftseg.labels.hierarchy import ancestors, nearest_among
 from graftseg.labels.maps import LabelMap
-from graftseg.postprocessing.segmentation import Drawing
+from graftseg.postprocessing.segmentation import Segmentation
 
 _SLAB_VOXELS = 2**18  # so that no step copies the whole map
 
 
 def join(
-    drawings: Sequence[Drawing],
+    segmentations: Sequence[Segmentation],
     owned: Sequence[Sequence[str]],
     values: Mapping[str, int],
     parents: Mapping[str, str],
@@ -23,12 +23,12 @@ def join(
     An expert draws only the structures in its entry of `owned`. A voxel keeps the first label that it gets,
     unless a later expert finds there a structure nested in that one, or one of whose `hosts` it is.
     """
-    joined = np.zeros(drawings[0].indices.shape, np.min_scalar_type(max(values.values())))
+    joined = np.zeros(segmentations[0].indices.shape, np.min_scalar_type(max(values.values())))
     step = max(_SLAB_VOXELS // joined[0].size, 1)
     slabs = [slice(start, start + step) for start in range(0, len(joined), step)]
-    for drawing, own in zip(drawings, owned, strict=True):
+    for segmentation, own in zip(segmentations, owned, strict=True):
         # A structure that another expert draws still counts as part of this expert's structure around it.
-        drawn = [next((n for n in (name, *ancestors(name, parents)) if n in own), None) for name in drawing.names]
+        drawn = [nearest_among(name, own, parents) for name in segmentation.names]
         paints = np.array([0, *(values[name] if name else 0 for name in drawn)], joined.dtype)
         nested = {}
         for name in sorted(own, key=lambda name: len(ancestors(name, parents))):
@@ -36,8 +36,8 @@ def join(
             around += [host for each in (name, *around) for host in hosts.get(each, ())]
             if outer := [values[other] for other in around if other in values]:
                 nested[values[name]] = outer
-        for slab in (slab for slab in slabs if drawing.indices[slab].any()):
-            painted, target = paints.take(drawing.indices[slab]), joined[slab]
+        for slab in (slab for slab in slabs if segmentation.indices[slab].any()):
+            painted, target = paints.take(segmentation.indices[slab]), joined[slab]
             np.copyto(target, painted, where=target == 0)
             for value, outer in nested.items():
                 target[(painted == value) & np.isin(target, outer, kind="sort")] = value

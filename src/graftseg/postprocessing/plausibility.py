@@ -1,7 +1,7 @@
 """Predicted structures, held against what the training labels showed of their size and place."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from graftseg.scans.writing import CERTAIN
 from graftseg.store.priors import Prior
 
-_PICTURE_SIDE = 100
 _USUAL_SCATTERS = 1.5  # within which a size or a place is as good as any
 _RARE_SCATTERS = 3.0
 _FRAGMENT = 0.25  # of an organ's usual size, at most
@@ -22,14 +21,8 @@ _TUBE = 4.0  # usual length over diameter
 _SPANS_SCAN = 0.6
 
 
-def prior_spacing(shape: Sequence[int], spacing_mm: Sequence[float] | None) -> NDArray[np.float64]:
-    """A grid's steps in a prior's lengths. A picture has no `spacing_mm`, and a lone slice's thickness says nothing."""
-    steps = _PICTURE_SIDE / math.sqrt(math.prod(shape)) if spacing_mm is None else spacing_mm
-    return np.where(np.equal(shape, 1), 1.0, steps)
-
-
 @dataclass(frozen=True)
-class Finding:
+class Measurement:
     """One predicted structure. Lengths are as in its `prior`, and arrays are along Z, Y and X.
 
     `centre` and `extent` are its box's, and `sections` are its median cross-sections. `touches` says along which axes
@@ -53,7 +46,7 @@ class Finding:
         confidence: NDArray[np.uint8],
         spacing: NDArray[np.float64],
         prior: Prior | None,
-    ) -> Finding:
+    ) -> Measurement:
         """`mask` fills `box` of the scan, and `confidence` covers the whole scan."""
         shape, (start, stop) = np.array(confidence.shape), np.array([(side.start, side.stop) for side in box]).T
         by_column = np.count_nonzero(mask, 0)
@@ -107,51 +100,53 @@ class Finding:
         return math.exp(-1.5 * excess) * min(max((self.confidence - 0.5) / (_SURE - 0.5), 0), 1)
 
 
-Findings = Mapping[str, Finding]
+Measurements = Mapping[str, Measurement]
 """By name, for the structures that were found."""
 
 
-def outside_scan(findings: Findings, organs: Mapping[str, Prior]) -> list[str]:
+def outside_scan(measurements: Measurements, organs: Mapping[str, Prior]) -> list[str]:
     """The organs that were found although they lie outside the scan.
 
     Where a scan holds an organ, the clean-up removes what merely resembles it. In a scan of only a part of the anatomy,
     such a false positive is all there is. It is far too small, and either uncertain or not continued beyond the edge.
     """
-    scarce = [name for name in organs if name not in findings or findings[name].is_fragment]
-    is_cut = any(findings[name].is_truncated() for name in organs if name in findings)
+    scarce = [name for name in organs if name not in measurements or measurements[name].is_fragment]
+    is_cut = any(measurements[name].is_truncated() for name in organs if name in measurements)
     if not (scarce and (is_cut or max(organs, key=lambda name: organs[name].size) in scarce)):
         return []
-    found = {name: findings[name] for name in scarce if name in findings}
-    return [name for name, finding in found.items() if not (finding.is_confident and finding.touches.any())]
+    found = {name: measurements[name] for name in scarce if name in measurements}
+    return [name for name, measurement in found.items() if not (measurement.is_confident and measurement.touches.any())]
 
 
-def anatomical_fit(findings: Findings, organs: Mapping[str, Prior], mirrored: Collection[int] = ()) -> float:
+def anatomical_fit(measurements: Measurements, organs: Mapping[str, Prior], mirrored: Collection[int] = ()) -> float:
     """From 0 to 1: how well the organs were found, at their usual sizes and in their usual arrangement.
 
     With `mirrored`, it is as if the scan ran the other way along those axes.
     """
-    fits = place_fits(findings, organs, mirrored)
-    return fmean(findings[name].fit * fits[name] if name in fits else 0.0 for name in organs)
+    fits = place_fits(measurements, organs, mirrored)
+    return fmean(measurements[name].fit * fits[name] if name in fits else 0.0 for name in organs)
 
 
-def place_fits(findings: Findings, organs: Mapping[str, Prior], mirrored: Collection[int] = ()) -> dict[str, float]:
+def place_fits(
+    measurements: Measurements, organs: Mapping[str, Prior], mirrored: Collection[int] = ()
+) -> dict[str, float]:
     """For each organ that was found, from 0 to 1: how well it lies among the others."""
-    names = [name for name in organs if name in findings]
+    names = [name for name in organs if name in measurements]
     if not names:
         return {}
     signs = np.where([axis in mirrored for axis in range(3)], -1, 1)
     # Each organ says where the body lies. Along an axis on which it is cut, its centre says little.
-    origins = np.array([signs * findings[n].centre - [along.middle for along in organs[n].place] for n in names])
+    origins = np.array([signs * measurements[n].centre - [along.middle for along in organs[n].place] for n in names])
     scatters = np.array(
         [
             np.hypot(
                 [along.scatter for along in organs[name].place],
-                (_PLACE_SLACK + 0.5 * findings[name].touches) * organs[name].size ** (1 / 3),
+                (_PLACE_SLACK + 0.5 * measurements[name].touches) * organs[name].size ** (1 / 3),
             )
             for name in names
         ]
     )
-    weights = np.array([[findings[name].fit + 1e-6] for name in names]) / scatters**2
+    weights = np.array([[measurements[name].fit + 1e-6] for name in names]) / scatters**2
     residuals = (origins - (origins * weights).sum(0) / weights.sum(0)) / scatters
     excess = (np.abs(residuals) - _USUAL_SCATTERS).clip(0)
     return dict(zip(names, np.exp(-0.5 * (excess**2).sum(1)).tolist(), strict=True))

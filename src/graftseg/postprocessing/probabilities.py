@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
-from torch import Tensor
 
 from graftseg.labels.boxes import Box
 from graftseg.scans.writing import CERTAIN
@@ -25,19 +24,18 @@ class Patch:
 
     place: int
     box: Box
-    chances: NDArray[np.float32]
+    probabilities: NDArray[np.float32]
 
 
-def patches(plane: Tensor, shape: tuple[int, ...]) -> list[Patch]:
+def resample_probabilities(probabilities: NDArray[np.float32], shape: tuple[int, ...]) -> list[Patch]:
     """From a slice's chances (heads, h, w), resampled bilinearly to `shape`."""
-    chances: NDArray[np.float32] = plane.cpu().numpy()
-    is_likely = chances > _NEGLIGIBLE
+    is_likely = probabilities > _NEGLIGIBLE
     held_rows, found = np.any(is_likely, 2), []
     for place in np.flatnonzero(held_rows.any(1)).tolist():
         rows, above, below, down = _reach(held_rows[place], shape[0])
         columns, left, right, across = _reach(is_likely[place].any(0), shape[1])
         if len(down) and len(across):  # on a coarser grid, a speck may lie between the pixels
-            part = chances[place, above[0] : below[-1] + 1]
+            part = probabilities[place, above[0] : below[-1] + 1]
             wide = _between(part.take(left, 1), part.take(right, 1), across)
             tall = _between(wide[above - above[0]], wide[below - above[0]], down[:, None])
             found.append(Patch(place, (rows, columns), tall))
@@ -70,19 +68,21 @@ def _neighbours(old: int, new: int) -> tuple[NDArray[np.intp], NDArray[np.intp],
 
 
 @dataclass
-class Chances:
+class ProbabilityMap:
     """One structure's chances in a scan of `shape`, kept as compressed patches until they are asked for."""
 
     shape: tuple[int, ...]
     _patches: list[tuple[tuple[int | slice, ...], bytes]] = field(default_factory=list)
     _moves: tuple[Move, ...] = ()
 
-    def moved(self, move: Move) -> Chances:
+    def moved(self, move: Move) -> ProbabilityMap:
         return replace(self, _moves=(*self._moves, move))
 
     def add(self, axis: int, index: int, patch: Patch) -> None:
         at: tuple[int | slice, ...] = (*patch.box[:axis], index, *patch.box[axis:])
-        self._patches.append((at, isal_zlib.compress(np.rint(patch.chances * CERTAIN).astype(np.uint8).tobytes())))
+        self._patches.append(
+            (at, isal_zlib.compress(np.rint(patch.probabilities * CERTAIN).astype(np.uint8).tobytes()))
+        )
 
     def volume(self) -> NDArray[np.uint8]:
         """(Z, Y, X), from 0 to `CERTAIN`."""

@@ -15,7 +15,7 @@ from graftseg.store.records import Structure
 
 
 @dataclass(frozen=True)
-class Ranking:
+class Thresholding:
     """Of the structures whose chance passes `threshold`, the highest rank wins: the innermost, and a guide last."""
 
     ranks: Sequence[int]
@@ -24,23 +24,28 @@ class Ranking:
 
     @classmethod
     def of(cls, structures: Sequence[Structure], parents: Mapping[str, str], threshold: float) -> Self:
-        nested, guides = depths([each.name for each in structures], parents), sum(each.is_guide for each in structures)
-        ranks = [depth + (0 if each.is_guide else guides) for depth, each in zip(nested, structures, strict=True)]
+        nested, auxiliaries = (
+            depths([each.name for each in structures], parents),
+            sum(each.is_auxiliary for each in structures),
+        )
+        ranks = [
+            depth + (0 if each.is_auxiliary else auxiliaries) for depth, each in zip(nested, structures, strict=True)
+        ]
         return cls(ranks, [depth == 0 for depth in nested], threshold)
 
-    def draw(self, patches: Sequence[Patch], target: LabelMap, confidence: NDArray[np.uint8]) -> None:
+    def label_slice(self, patches: Sequence[Patch], target: LabelMap, confidence: NDArray[np.uint8]) -> None:
         """Fill one empty slice and, at its labelled pixels, their probabilities from 0 to `CERTAIN`."""
         if not patches:
             return
         best, total = np.zeros((2, *target.shape), np.float32)
         for patch in patches:
-            box, chances, rank = patch.box, patch.chances, np.float32(self.ranks[patch.place])
-            score = chances + rank * (chances > self.threshold) if rank else chances
+            box, probabilities, rank = patch.box, patch.probabilities, np.float32(self.ranks[patch.place])
+            score = probabilities + rank * (probabilities > self.threshold) if rank else probabilities
             np.copyto(target[box], patch.place + 1, where=score > best[box])
             np.maximum(best[box], score, out=best[box])
             # Summed, so that no gap opens where two neighbours share a pixel and neither has half of it.
             if self.outermost[patch.place]:
-                total[box] += chances
+                total[box] += probabilities
         is_labelled = np.maximum(best, total, out=best) > self.threshold
         target *= is_labelled
         ranks = np.array([0, *self.ranks], np.float32)[target[is_labelled]]

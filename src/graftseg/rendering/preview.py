@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -13,11 +12,8 @@ from graftseg.labels.hierarchy import within
 from graftseg.labels.maps import LabelMap, Mask
 from graftseg.rendering.colours import legend_colour
 from graftseg.rendering.fonts import lettered, plain_font
-from graftseg.rendering.slices import Sections, Size, reduced, runs, telling_slices
-from graftseg.runtime.errors import GraftsegError
-
-if TYPE_CHECKING:
-    from graftseg.inference.result import Result
+from graftseg.rendering.slices import ScanSlices, Size, informative_slices, reduced, runs
+from graftseg.scans import Scan
 
 _SLICES = 6
 _WIDTH_PX, _SINGLE_PX, _LEAST_PANEL_PX, _LEAST_WIDTH_PX = 1080, 640, 160, 360
@@ -28,34 +24,38 @@ _UNNUMBERED = 7  # beyond so many colours, outlines carry their label too
 _PAPER, _INK, _FAINT = "#14181d", "#f2f4f7", "#aab3bf"
 
 
-def preview_png(result: Result) -> bytes:
-    """Every structure in the label map is on at least one slice. The file's description has the legend as text."""
-    if (voxels := result.voxels) is None:
-        raise GraftsegError(f"There is no mask to show. {result.message}")
-    sections, values = Sections(result.scan, len(voxels) if voxels.ndim == 4 else 1), sorted(result.labels)
+def preview_png(scan: Scan, voxels: LabelMap, labels: Mapping[int, str], parents: Mapping[str, str]) -> bytes:
+    """Show every structure of a label map on at least one slice. The file's description has the legend as text."""
+    sections, values = ScanSlices(scan, len(voxels) if voxels.ndim == 4 else 1), sorted(labels)
     areas = np.stack([np.bincount(*runs(p), max(values) + 1)[values] for p in sections.planes(voxels)], 1)
     found = {value: legend_colour(place) for place, value in enumerate(values) if areas[place].any()}
     # Slices without a structure say little, so there are none unless all are.
-    shown = sorted(telling_slices(areas, min(_SLICES, int(areas.any(0).sum()) or 3)))
+    shown = sorted(informative_slices(areas, min(_SLICES, int(areas.any(0).sum()) or 3)))
     columns = len(shown) if len(shown) <= 3 else math.ceil(math.sqrt(len(shown)))
     size = sections.fitted(min(max(_WIDTH_PX // columns, _LEAST_PANEL_PX), _SINGLE_PX))
     window = sections.window({index: sections.plane(voxels, index) > 0 for index in shown})
     panels = []
     for index in shown:
         panel = sections.image(index, size, window).convert("RGB")
-        outline(panel, sections.plane(voxels, index), result, found)
+        outline(panel, sections.plane(voxels, index), labels, parents, found)
         annotate(panel, sections.caption(index), sections.sides)
         panels.append(panel)
-    legend = [(f"{value}  {result.labels[value]}", colour) for value, colour in found.items()]
+    legend = [(f"{value}  {labels[value]}", colour) for value, colour in found.items()]
     description, content = PngInfo(), io.BytesIO()
     description.add_text("Description", "\n".join(text for text, _ in legend).encode(errors="replace").decode())
     sheet(panels, columns, legend).save(content, "PNG", compress_level=3, pnginfo=description)
     return content.getvalue()
 
 
-def outline(panel: Image.Image, plane: LabelMap, result: Result, colours: Mapping[int, str]) -> None:
+def outline(
+    panel: Image.Image,
+    plane: LabelMap,
+    labels: Mapping[int, str],
+    parents: Mapping[str, str],
+    colours: Mapping[int, str],
+) -> None:
     """Draw one slice of the result's map on its picture, in `colours` by label value."""
-    masks = _masks(plane, result, panel.size)
+    masks = _masks(plane, labels, parents, panel.size)
     rims = {value: _rim(mask) for value, mask in masks.items()}
     if rims:  # a shadow, for where the scan is as light as the colour
         panel.paste("black", mask=Image.fromarray(_grown(np.any([*rims.values()], 0), 1) * np.uint8(_SHADOW)))
@@ -73,15 +73,15 @@ def outline(panel: Image.Image, plane: LabelMap, result: Result, colours: Mappin
             _write(pen, (x, max(y - 2, _NOTE_PX)), str(value), "ms")
 
 
-def _masks(plane: LabelMap, result: Result, size: Size) -> dict[int, Mask]:
+def _masks(plane: LabelMap, labels: Mapping[int, str], parents: Mapping[str, str], size: Size) -> dict[int, Mask]:
     """By label value, the largest first, each with what is nested in it, and at the panel's size."""
     areas = np.bincount(*runs(plane))
     values = sorted(filter(None, np.flatnonzero(areas).tolist()), key=lambda value: -areas[value])
-    names = [result.labels[value] for value in values]
+    names = [labels[value] for value in values]
     masks = {}
     for value, name in zip(values, names, strict=True):
         mask = plane == value
-        for inner in np.compress(within(name, names, result.parents), values).tolist():
+        for inner in np.compress(within(name, names, parents), values).tolist():
             if inner != value:
                 mask |= plane == inner
         small = Image.fromarray(reduced(mask, size).view(np.uint8) * np.uint8(255))

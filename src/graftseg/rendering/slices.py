@@ -20,7 +20,7 @@ _MARGIN_HU = 60.0
 _WELL_SEEN = 0.3  # of a structure's largest area
 
 
-class Sections:
+class ScanSlices:
     """The slices across the axis along which a scan was acquired. `count` includes those of all its `frames`.
 
     They stand as radiologists read them: the front or the head at the top, and the patient's right, or the face,
@@ -33,8 +33,8 @@ class Sections:
         self.depth, _ = shape.pop(self.axis), spacing.pop(self.axis)
         self.count, self.native_px = frames * self.depth, (shape[1], shape[0])
         self.aspect = shape[1] * spacing[1] / (shape[0] * spacing[0])
-        self.sides = "" if scan.is_picture else _SIDES[self.axis]
-        self._is_colour = scan.is_picture and frames == 1 and len(scan.pixels) == 3
+        self.sides = "" if scan.is_2d else _SIDES[self.axis]
+        self._is_colour = scan.is_2d and frames == 1 and len(scan.pixels) == 3
         to_file = scan.geometry.index_map(Geometry(scan.geometry.shape, scan.native.affine))
         self._is_reversed = to_file[:3, self.axis].sum() < 0
 
@@ -71,7 +71,7 @@ class Sections:
             inside = np.concatenate([[0], *(sample(self.plane(pixels, i)[mask]) for i, mask in focus.items())])
             low, high = np.percentile(inside, [10, 90]).tolist()
             return max(min(low - _MARGIN_HU, _SOFT_TISSUE_HU[0]), darkest), max(high + _MARGIN_HU, _SOFT_TISSUE_HU[1])
-        if self._scan.is_picture and darkest >= 0 and 32 < brightest <= 255:  # made to be shown as it is
+        if self._scan.is_2d and darkest >= 0 and 32 < brightest <= 255:  # made to be shown as it is
             return 0, 255
         return (low, high) if high > low else (darkest, brightest if brightest > darkest else darkest + 1)
 
@@ -105,7 +105,7 @@ def runs(plane: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     return flat[starts], np.diff(starts, append=len(flat))
 
 
-def telling_slices(areas: NDArray[Any], wanted: int) -> list[int]:
+def informative_slices(areas: NDArray[Any], wanted: int) -> list[int]:
     """Slices worth showing, the most telling first, from each structure's area in each (structures, slices).
 
     First come as many as it takes to show every structure well, even if that is more than `wanted`. Then come

@@ -7,7 +7,7 @@ from typing import Literal
 
 from graftseg.metrics import Evaluation, Score
 from graftseg.metrics.evaluation import mean_of
-from graftseg.store.signs import Signs
+from graftseg.store.adaptation import QualityEstimates
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Routing:
 class CaseFindings:
     """A labelled case has `scores`, and in `steps` those of the model's first 1, 2, ... experts, if they took it.
 
-    An unlabelled one has `signs`, and `sizes` in `unit`: ml, or px for a picture.
+    An unlabelled one has `estimates`, and `sizes` in `unit`: ml, or px for a picture.
     """
 
     name: str
@@ -64,7 +64,7 @@ class CaseFindings:
     reel: Reel | None = None
     scores: Sequence[Score] = ()
     steps: Sequence[Sequence[Score] | None] = ()
-    signs: Mapping[str, Signs] = field(default_factory=dict)
+    estimates: Mapping[str, QualityEstimates] = field(default_factory=dict)
     sizes: Mapping[str, float] = field(default_factory=dict)
     unit: str = ""
 
@@ -72,7 +72,7 @@ class CaseFindings:
     def merits(self) -> dict[str, float]:
         """What cases are ranked by, for each structure: Dice, which a false positive makes 0, or else quality."""
         dice = {s.structure: s.dice or 0.0 for s in self.scores if s.reference_voxels or s.predicted_voxels}
-        return dice or {name: signs.quality for name, signs in self.signs.items()}
+        return dice or {name: estimates.quality for name, estimates in self.estimates.items()}
 
     @property
     def merit(self) -> float | None:
@@ -88,7 +88,7 @@ class SignsSummary:
     agreement: float | None
     confidence: float | None
     plausibility: float | None
-    likeness: float | None
+    prototype_similarity: float | None
     quality: float | None
 
 
@@ -126,17 +126,20 @@ class SetFindings:
         return merits
 
     @cached_property
-    def signs(self) -> list[SignsSummary]:
+    def estimates(self) -> list[SignsSummary]:
         summaries = []
-        for name in dict.fromkeys(name for case in self.cases for name in case.signs):
-            own = [case.signs[name] for case in self.cases if name in case.signs]
-            means = {sign: mean_of(getattr(each, sign) for each in own) for sign in (*Signs.model_fields, "quality")}
+        for name in dict.fromkeys(name for case in self.cases for name in case.estimates):
+            own = [case.estimates[name] for case in self.cases if name in case.estimates]
+            means = {
+                sign: mean_of(getattr(each, sign) for each in own)
+                for sign in (*QualityEstimates.model_fields, "quality")
+            }
             summaries.append(SignsSummary(name, len(own), **means))
         return summaries
 
     @property
     def quality(self) -> float | None:
-        return mean_of(summary.quality for summary in self.signs)
+        return mean_of(summary.quality for summary in self.estimates)
 
     @cached_property
     def dice_by_step(self) -> list[float | None]:

@@ -1,26 +1,26 @@
 """A model whose networks see a changed copy of each scan: enlarged by one token, and with less contrast."""
 
-import copy
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.networks.cache import Library
-from graftseg.networks.segmenter import STRIDE, Segmenter
+from graftseg.networks.cache import ModelCache
+from graftseg.networks.contract import STRIDE
+from graftseg.networks.segmenter import Segmenter
 from graftseg.store.records import Expert
 from graftseg.transforms.augmentation import with_less_contrast
 
 
-def perturbed(library: Library) -> Library:
+def perturbed(cache: ModelCache) -> ModelCache:
     """It shares the loaded networks. All else in a prediction stays, so its masks compare with the usual ones."""
+    return _PerturbingCache(**vars(cache))
 
-    def network(expert: Expert) -> _Perturbed:
-        return _Perturbed(library.network(expert))
 
-    changed = copy.copy(library)
-    vars(changed)["network"] = network
-    return changed
+class _PerturbingCache(ModelCache):
+    def network(self, expert: Expert) -> Any:
+        return _Perturbed(super().network(expert))
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class _Perturbed:
 
     network: Segmenter
 
-    def __call__(self, images: Tensor, places: Tensor) -> Tensor:
-        return _resized(self.network(self._changed(images), _more_places(places)), *images.shape[-2:])
+    def __call__(self, images: Tensor, coordinates: Tensor) -> Tensor:
+        return _resized(self.network(self._changed(images), _more_coordinates(coordinates)), *images.shape[-2:])
 
-    def encode(self, images: Tensor, places: Tensor) -> list[Tensor]:
-        return self.network.encode(self._changed(images), _more_places(places))
+    def encode(self, images: Tensor, coordinates: Tensor) -> list[Tensor]:
+        return self.network.encode(self._changed(images), _more_coordinates(coordinates))
 
     def decode(self, images: Tensor, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         logits, features = self.network.decode(self._changed(images), maps)
@@ -44,8 +44,8 @@ class _Perturbed:
         return _resized(changed, *(side + STRIDE for side in images.shape[2:]))
 
 
-def _more_places(places: Tensor) -> Tensor:
-    return _resized(places.movedim(-1, 1), *(side + 1 for side in places.shape[1:3])).movedim(1, -1)
+def _more_coordinates(coordinates: Tensor) -> Tensor:
+    return _resized(coordinates.movedim(-1, 1), *(side + 1 for side in coordinates.shape[1:3])).movedim(1, -1)
 
 
 def _resized(maps: Tensor, *size: int) -> Tensor:

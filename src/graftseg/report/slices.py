@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from graftseg.labels.maps import Mask
-from graftseg.rendering.slices import Sections, Size, reduced, runs, telling_slices
+from graftseg.rendering.slices import ScanSlices, Size, informative_slices, reduced, runs
 from graftseg.report.findings import Reel, Slide
 
 Masks = Callable[[], Iterable[tuple[Mask, Mask | None]]]
@@ -29,7 +29,7 @@ def allowance(cases: int) -> int:
     return min(_PAGE_BYTES // cases, _MOST_CASE_BYTES)
 
 
-def reel(sections: Sections, masks: Masks, allowed_bytes: int) -> Reel:
+def reel(sections: ScanSlices, masks: Masks, allowed_bytes: int) -> Reel:
     """As many slices as fit. The first is always there, and shrinks until it does."""
     areas = [np.zeros(sections.count, np.intp)]
     for predicted, reference in masks():
@@ -37,7 +37,7 @@ def reel(sections: Sections, masks: Masks, allowed_bytes: int) -> Reel:
         if reference is not None:
             areas += [sections.areas(reference), sections.areas(predicted ^ reference)]
     most = int(np.clip(allowed_bytes // _LEAST_SLIDE_BYTES, 1, _MOST_SLIDES))
-    indices = telling_slices(np.stack(areas), most)[:most]
+    indices = informative_slices(np.stack(areas), most)[:most]
     affordable_px = (allowed_bytes / min(sections.count, _USUAL_SLIDES) / _BYTES_PER_PX) ** 0.5
     side_px = int(np.clip(affordable_px, _SMALL_PX, _LARGE_PX))
     while True:
@@ -48,7 +48,7 @@ def reel(sections: Sections, masks: Masks, allowed_bytes: int) -> Reel:
         side_px = side_px * 2 // 3
 
 
-def _slides(sections: Sections, masks: Masks, indices: list[int], grid: Size, allowed_bytes: int) -> list[Slide]:
+def _slides(sections: ScanSlices, masks: Masks, indices: list[int], grid: Size, allowed_bytes: int) -> list[Slide]:
     outlines: dict[int, list[list[list[int]]]] = {index: [] for index in indices}
     focus = np.zeros(sections.native_px[::-1], bool)
     for pair in masks():
@@ -74,8 +74,8 @@ def _coded(plane: Mask, grid: Size) -> list[int]:
         return []
     values, lengths = runs(reduced(plane, grid))
     padded = np.concatenate([[0] * (2 + int(values[0])), lengths])
-    coded: list[int] = (padded[2:] - padded[:-2]).tolist()
-    return coded
+    encoded: list[int] = (padded[2:] - padded[:-2]).tolist()
+    return encoded
 
 
 def _text(content: bytes) -> str:

@@ -1,11 +1,12 @@
 """A scan's result at each step of the model's growth: from its first expert alone, its first two, and so on."""
 
-import copy
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from graftseg.inference.predictor import Predictor, Route
-from graftseg.networks.cache import Library
+from graftseg.inference.predictor import Predictor
+from graftseg.inference.result import Result
+from graftseg.inference.routes import Route
+from graftseg.networks.cache import ModelCache
 from graftseg.routing.router import owners
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
@@ -17,15 +18,13 @@ class Routed(Predictor):
     An expert's verdict depends on no other, so the scan need not be routed again.
     """
 
-    def __init__(self, library: Library, route: Route, count: int, probabilities: bool = False) -> None:
-        cut, model = copy.copy(library), library.model  # the copy shares the loaded networks
-        manifest = model.manifest.model_copy(update={"experts": model.manifest.experts[:count]})
-        cut.model = replace(model, manifest=manifest, experts=model.experts[:count])
+    def __init__(self, cache: ModelCache, route: Route, count: int, probabilities: bool = False) -> None:
+        cut = cache.of(replace(cache.model, experts=cache.model.experts[:count]))
         super().__init__(cut, probabilities=probabilities)
         self._taken = replace(route, owners=owners(route.matches[:count]), matches=route.matches[:count])
 
-    def route(self, scan: Scan) -> Route:
-        return self._taken
+    def predict(self, scan: Scan, route: Route | None = None) -> Result:
+        return super().predict(scan, self._taken)
 
     @property
     def influences(self) -> Hashable:
@@ -33,14 +32,14 @@ class Routed(Predictor):
         route = self._taken
         if not route.owners:
             return None
-        drawing = {expert.name for expert in route.owners.values()}
-        return tuple(expert.name for expert in self.candidates if _has_a_say(expert, route.family, drawing))
+        segmentation = {expert.name for expert in route.owners.values()}
+        return tuple(expert.name for expert in self.candidates if _has_a_say(expert, route.family, segmentation))
 
 
-def steps(library: Library, route: Route) -> Iterator[Routed]:
-    return (Routed(library, route, count + 1) for count in range(len(library.model.experts)))
+def steps(cache: ModelCache, route: Route) -> Iterator[Routed]:
+    return (Routed(cache, route, count + 1) for count in range(len(cache.model.experts)))
 
 
-def _has_a_say(expert: Expert, family: str, drawing: set[str]) -> bool:
+def _has_a_say(expert: Expert, family: str, segmentation: set[str]) -> bool:
     """Its family's nesting shapes the map, and a gate shapes the pass of all that share it."""
-    return expert.family == family or bool(expert.recipe.gate and drawing.intersection(expert.stacks_on))
+    return expert.family == family or bool(expert.recipe.gate and segmentation.intersection(expert.stacks_on))

@@ -5,9 +5,9 @@ from typing import Any
 
 from graftseg.rendering.colours import legend_colour
 from graftseg.report.findings import CaseFindings, SetFindings
-from graftseg.store.signs import Signs
+from graftseg.store.adaptation import QualityEstimates
 
-_SIGNS = ("quality", *Signs.model_fields)
+_SIGNS = ("quality", *QualityEstimates.model_fields)
 
 
 def figure(value: float | None, decimals: int = 1) -> str:
@@ -52,8 +52,8 @@ def _scores(case: CaseFindings, data: SetFindings) -> dict[str, Any]:
 def _signs(case: CaseFindings) -> dict[str, Any]:
     rows, merits = [], case.merits
     for place, (name, size) in enumerate(case.sizes.items()):
-        signs = case.signs.get(name)
-        cells = [figure(size, int(case.unit == "ml")), *(figure(getattr(signs, s, None), 2) for s in _SIGNS)]
+        estimates = case.estimates.get(name)
+        cells = [figure(size, int(case.unit == "ml")), *(figure(getattr(estimates, s, None), 2) for s in _SIGNS)]
         rows.append([name, legend_colour(place), _rounded(merits.get(name)), cells])
     return {"columns": [case.unit, "quality", "agree.", "conf.", "plaus.", "like."], "rows": rows}
 

@@ -13,12 +13,12 @@ from graftseg.report.findings import Findings
 from graftseg.report.page import render
 from graftseg.report.sets import open_sets
 from graftseg.runtime.errors import GraftsegError
-from graftseg.runtime.files import is_replaceable, write_whole
+from graftseg.runtime.files import is_replaceable, write_atomically
 from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 
 if TYPE_CHECKING:
-    from graftseg.networks.cache import Library
+    from graftseg.networks.cache import ModelCache
 
 _HEAD_BYTES = 2**14
 
@@ -28,7 +28,7 @@ def write_report(
     model: Snapshot,
     data: Sequence[Path],
     labels: Mapping[int, str],
-    computing: Callable[[Snapshot], AbstractContextManager[Library]],
+    computing: Callable[[Snapshot], AbstractContextManager[ModelCache]],
     progress: Progress,
 ) -> int:
     """Returns the number of cases that got no mask. The page shows them, with the reason."""
@@ -39,9 +39,9 @@ def write_report(
     if data:
         from graftseg.report.examining import examine
 
-        with computing(model) as library:
-            findings = examine(sets, library, progress)
-    write_whole(_page(model, findings), out)
+        with computing(model) as cache:
+            findings = examine(sets, cache, progress)
+    write_atomically(_page(model, findings), out)
     return sum(len(each.failed) for each in findings.sets)
 
 

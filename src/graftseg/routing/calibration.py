@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graftseg.config.recipe import Architecture, Matching
-from graftseg.networks.backbones.staging import Foundation
-from graftseg.networks.backbones.vit import VisionTransformer
-from graftseg.routing.features import Features, Traits, encode, resized, thumbnails
+from graftseg.config.routing import RouterSettings
+from graftseg.config.sources import Architecture
+from graftseg.networks.cache import ModelCache
+from graftseg.routing.features import Features, ScanMetadata, encode, resized, thumbnails
 from graftseg.routing.supports import AUGMENTED_SCANS, FEWEST_PATIENTS, Supports
 from graftseg.scans import Scan
 from graftseg.scans.modality import acquired_axis
-from graftseg.store.records import Limits, Range, Size
+from graftseg.store.records import Backbone, Limits, Range, Size
 
 _EXTRA_SCANS = 32  # beyond the supports; they only help to set the threshold
 _MOST_THUMBNAILS = 200  # of those that routing looks at
@@ -55,17 +54,17 @@ class Calibration:
 
     def __init__(
         self,
-        encoder: Foundation,
-        whole_encoder: Callable[[], Foundation],
-        matching: Matching,
+        encoder: Backbone,
+        whole_encoder: Callable[[], Backbone],
+        matching: RouterSettings,
         cases: int,
-        device: torch.device,
+        cache: ModelCache,
     ) -> None:
-        self._encoder, self._whole_encoder, self._matching, self._device = encoder, whole_encoder, matching, device
+        self._encoder, self._whole_encoder, self._matching, self._cache = encoder, whole_encoder, matching, cache
         self._pooled_block: int | None = None
         self._slice_groups = min(math.ceil(_OTHER_SLICES / 3 / cases), _MOST_SLICE_GROUPS)
         self._patients: dict[str, int] = {}
-        self._traits: dict[object, Traits] = {}
+        self._metadata: dict[object, ScanMetadata] = {}
         self._scans: list[tuple[Features, int]] = []
         self._copies: list[list[Features]] = []
         self._others: list[tuple[Features, int]] = []
@@ -74,9 +73,9 @@ class Calibration:
 
     def add(self, case: object, scan: Scan, patient: str) -> None:
         """A `case` that it has been shown already is passed over."""
-        if case in self._traits:
+        if case in self._metadata:
             return
-        self._traits[case] = Traits.of(scan)
+        self._metadata[case] = ScanMetadata.of(scan)
         if len(self._scans) >= self._matching.supports + _EXTRA_SCANS or self._thumbnails >= _MOST_THUMBNAILS:
             return
         number, images = self._patients.setdefault(patient, len(self._patients)), thumbnails(scan)
@@ -87,7 +86,7 @@ class Calibration:
         self._scans.append((self._encoded(images), number))
         is_augmented = len(self._scans) <= AUGMENTED_SCANS and self._matching.method != "nearest"
         copies = _augmented(images) if is_augmented else []
-        if self._matching.method == "neighbours" and not scan.is_picture:
+        if self._matching.method == "neighbours" and not scan.is_2d:
             copies = copies[:-1]  # a turned volume has to stand out, so that it gets turned back
         self._copies.append([self._encoded(each) for each in copies])
         count = scan.geometry.shape[acquired_axis(scan)]
@@ -106,27 +105,27 @@ class Calibration:
         """From the scans so far, with their threshold."""
         tensors, method = self._tensors(), self._matching.method
         sizes: dict[Size, list[float]] = {}
-        for traits in self._traits.values():
-            for name, size in traits.sizes_mm.items():
+        for metadata in self._metadata.values():
+            for name, size in metadata.sizes_mm.items():
                 sizes.setdefault(name, []).append(size)
         limits = Limits(
-            encoder=self._encoder.record,
+            encoder=self._encoder,
             pooled_block=self._pooled_block,
             threshold=1,
-            hounsfield=_agreed([traits.hounsfield for traits in self._traits.values()]),
-            colour=_agreed([traits.colour for traits in self._traits.values()]),
+            hounsfield=_agreed([metadata.hounsfield for metadata in self._metadata.values()]),
+            colour=_agreed([metadata.colour for metadata in self._metadata.values()]),
             sizes_mm={name: Range(low=min(found), high=max(found)) for name, found in sizes.items()},
         )
         own = self._left_out(Supports(tensors, method, limits))
         if method != "neighbours" or not has_known_scale(limits.pooling_encoder.architecture):
-            return Supports(tensors, method, limits.model_copy(update={"threshold": log_normal_threshold(own)}))
+            return Supports(tensors, method, limits.replace(threshold=log_normal_threshold(own)))
         has_tail = len(self._patients) >= _PATIENTS_FOR_A_TAIL
         farthest = _BEYOND_OWN * float(np.quantile(own, 0.99)) if has_tail else 0.0
         threshold = max(self._other_kind(self._pooled_block is not None), farthest)
         # Few patients understate how far the next one may lie.
         usual = farthest * (1 + 4 / len(self._patients)) / threshold if has_tail else _USUAL_WITHOUT_A_TAIL
         changes = {"threshold": threshold, "usual": min(usual, _USUAL_WITHOUT_A_TAIL)}
-        return Supports(tensors, method, limits.model_copy(update=changes))
+        return Supports(tensors, method, limits.replace(**changes))
 
     def accepted_share(self, other: Supports) -> float | None:
         """Of another expert's training scans. None if their features cannot be compared."""
@@ -144,17 +143,13 @@ class Calibration:
         return least + per_patient / max(len(self._patients), FEWEST_PATIENTS)
 
     def _use_whole_encoder(self) -> None:
-        if self._matching.method == "neighbours" and has_known_scale(self._encoder.record.architecture):
+        if self._matching.method == "neighbours" and has_known_scale(self._encoder.architecture):
             whole = self._whole_encoder()
-            if whole.record.architecture.blocks == _LAST_BLOCK:
+            if whole.architecture.blocks == _LAST_BLOCK:
                 self._encoder, self._pooled_block = whole, _MEASURED_BLOCK
 
-    @cached_property
-    def _network(self) -> VisionTransformer:
-        return VisionTransformer(self._encoder.pretrained).to(self._device)
-
     def _encoded(self, images: Tensor) -> Features:
-        return encode(images, self._network, self._matching.method, self._pooled_block)
+        return encode(images, self._cache.encoder(self._encoder), self._matching.method, self._pooled_block)
 
     def _tensors(self) -> dict[str, Tensor]:
         scans = self._scans[: self._matching.supports]
@@ -179,7 +174,7 @@ class Calibration:
         patients = torch.tensor([patient for _, patient in self._scans[: self._matching.supports]])
         grouped = Supports({**supports.tensors, "patients": patients}, supports.method, supports.limits)
         scans = (scan for scan in self._scans if grouped.patients > 1)
-        return [grouped.distance(features, grouped.traits, patient).own for features, patient in scans]
+        return [grouped.distance(features, grouped.metadata, patient).own for features, patient in scans]
 
 
 def _augmented(images: Tensor) -> list[Tensor]:

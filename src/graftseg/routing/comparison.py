@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from graftseg.config.plan import View
-from graftseg.networks.cache import Library
-from graftseg.routing.supports import Distance, Supports
+from graftseg.config.preprocessing import Preprocessing
+from graftseg.networks.cache import ModelCache
+from graftseg.routing.supports import Distance, Supports, supports_of
 from graftseg.transforms.preprocessing import reads_alike
 
 _SAFETY = 1.02
@@ -14,15 +14,15 @@ _AS_NEAR = 1.05
 _ALIKE, _ALIKE_FOR_ONE_PATIENT = 1.15, 0.5
 
 
-def margin_for(new: Supports, view: View, family: str, library: Library) -> float | None:
+def margin_for(new: Supports, preprocessing: Preprocessing, family: str, cache: ModelCache) -> float | None:
     """By what factor the new expert must be nearer than one of another family, so that it takes none of their scans.
 
     None if that cannot be told. It then takes only the scans that no earlier expert accepts.
     """
     margin = 1.0
-    for expert in library.model.experts:
-        if expert.family != family and reads_alike(expert.plan.view, view):
-            old = library.supports(expert)
+    for expert in cache.model.experts:
+        if expert.family != family and reads_alike(expert.plan.preprocessing, preprocessing):
+            old = supports_of(expert, cache)
             if not (distances := old.distances_from(new)):
                 return None
             needed = (_SAFETY * own.relative_to(other) for own, other in zip(old.left_out(), distances, strict=False))

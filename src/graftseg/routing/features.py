@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.plan import View
-from graftseg.networks.backbones.vit import VisionTransformer, even_places
+from graftseg.networks.backbones.vit import VisionTransformer
+from graftseg.networks.contract import patch_coordinates
 from graftseg.scans import Scan
 from graftseg.scans.modality import acquired_axis, is_hounsfield, sample
 from graftseg.store.records import Size
@@ -25,14 +25,14 @@ _GREY = 0.02  # JPEG's tints and a scanner's coloured captions do not make a col
 
 
 @dataclass(frozen=True)
-class Traits:
+class ScanMetadata:
     hounsfield: bool
     colour: bool
     sizes_mm: dict[Size, float]
 
     @classmethod
-    def of(cls, scan: Scan) -> Traits:
-        if scan.is_picture:
+    def of(cls, scan: Scan) -> ScanMetadata:
+        if scan.is_2d:
             values = np.stack([sample(channel) for channel in scan.pixels])
             return cls(False, bool(np.quantile(np.ptp(values, 0), 0.8) > _GREY * np.ptp(values)), {})
         axis = acquired_axis(scan)
@@ -52,7 +52,7 @@ def thumbnails(scan: Scan, depths: Iterable[float] = _DEPTHS) -> Tensor:
     indices = sorted({int(depth * count) for depth in depths})
     windows = (SOFT_TISSUE if is_hounsfield(scan, c) else None for c in range(len(scan.pixels)))
     height, width = (min(side, _SIDE_PX * 3 // 2) for side in size)
-    slices = normalised(scan, View(windows=tuple(windows)), axis, (height, width), indices)
+    slices = normalised(scan, tuple(windows), axis, (height, width), indices)
     peaks = slices.amax((0, 1))
     filled = peaks >= peaks.min().lerp(peaks.max(), _BLANK)
     if peaks.min() <= slices.min().lerp(slices.max(), _BLANK):
@@ -83,7 +83,7 @@ def encode(images: Tensor, encoder: VisionTransformer, method: str, pooled_block
     """
     shape, device = encoder.architecture, encoder.class_token.device
     side = min(shape.grid, 16) if method == "nearest" else _TOKENS
-    places = even_places(side, side).expand(len(images), -1, -1, -1).to(device)
+    places = patch_coordinates(side, side).expand(len(images), -1, -1, -1).to(device)
     taps = encoder(resized(images, side * shape.patch_px).to(device), places, [pooled_block or 0, shape.blocks])
     # Early blocks' class token says little, and its rare extremes would force a wide threshold.
     tokens = encoder.output_norm(taps[0][:, :1]) if method == "nearest" else F.layer_norm(taps[0][:, 1:], [shape.width])

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from graftseg import datasets
 from graftseg.config.recipe import Recipe
 from graftseg.labels.names import name_key
-from graftseg.networks.cache import Library
+from graftseg.networks.cache import ModelCache
 from graftseg.routing.calibration import Calibration
 from graftseg.routing.comparison import is_same_source
 from graftseg.routing.router import Match, nearest_to_accept, owners
+from graftseg.routing.supports import supports_of
 from graftseg.runtime.errors import GraftsegError
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Backbone, Expert
@@ -82,7 +83,7 @@ def name_for(model: Snapshot, name: str | None, replaces: str | None) -> str:
 
 
 def place(
-    library: Library,
+    cache: ModelCache,
     name: str,
     structures: Sequence[datasets.Structure],
     verdicts: Sequence[Sequence[Match]],
@@ -92,10 +93,10 @@ def place(
     may_succeed: bool = True,
 ) -> Placement:
     """`verdicts` are the model's matches for a sample of the new scans, which `calibration` has seen too."""
-    model = library.model
+    model = cache.model
     taken = Counter(nearest.expert.family for matches in verdicts if (nearest := nearest_to_accept(matches)))
     chosen = extends or replaces
-    family = chosen.family if chosen else _alike_family(library, verdicts, calibration) or name
+    family = chosen.family if chosen else _alike_family(cache, verdicts, calibration) or name
     relatives = model.family(family)
     known = {name_key(s.name): s for expert in relatives for s in expert.structures}
     names = [_name(structure, name, len(structures), replaces) for structure in structures]
@@ -122,7 +123,7 @@ def place(
     succeeds = False
     if replaces:
         is_accepted = _accepts_most(verdicts, {replaces.name})
-        succeeds = may_succeed and is_same_source(calibration.supports(), library.supports(replaces), is_accepted)
+        succeeds = may_succeed and is_same_source(calibration.supports(), supports_of(replaces, cache), is_accepted)
         notes.append(
             f"These scans are like those of '{replaces.name}', so '{name}' succeeds it on all scans."
             if succeeds
@@ -135,13 +136,13 @@ def place(
     return Placement(family, relatives, tuple(names), values, tuple(notes), succeeds)
 
 
-def _alike_family(library: Library, verdicts: Sequence[Sequence[Match]], calibration: Calibration) -> str | None:
+def _alike_family(cache: ModelCache, verdicts: Sequence[Sequence[Match]], calibration: Calibration) -> str | None:
     """The nearest family that accepts most of the new scans, and most of whose scans the new expert would accept."""
     nearest = Counter(match.expert.family for matches in verdicts if (match := nearest_to_accept(matches)))
     for family in sorted({match.expert.family: 0 for match in verdicts[0]}, key=lambda family: -nearest[family]):
-        experts = library.model.family(family)
+        experts = cache.model.family(family)
         if _accepts_most(verdicts, {expert.name for expert in experts}):
-            shares = (calibration.accepted_share(library.supports(expert)) for expert in experts)
+            shares = (calibration.accepted_share(supports_of(expert, cache)) for expert in experts)
             if any(share is None or share > 0.5 for share in shares):
                 return family
     return None
@@ -179,3 +180,35 @@ def label_values(wished: Mapping[str, int], known: dict[str, int]) -> tuple[int,
     values = {name: value for name, value in wished.items() if value not in known.values()} | known
     spare = itertools.count(max(values.values()) + 1)
     return tuple(values.get(name) or next(spare) for name in wished)
+
+
+def renamed_for_family(expert: Expert, family: Sequence[Expert]) -> Expert:
+    """Return the expert with the family's spelling of its structures, and with label values that fit in."""
+    spelt = {name_key(head.name): head.name for each in family[::-1] for head in each.heads}
+    known = {s.name: s.value for each in family for s in each.structures}
+
+    def name(given: str) -> str:
+        return spelt.get(name_key(given), given)
+
+    def keyed(by_name: Mapping[str, object]) -> dict[str, object]:
+        return {name(given): value for given, value in by_name.items()}
+
+    values = label_values({name(s.name): s.value for s in expert.structures}, known)
+    plan, inference, adaptation = expert.plan, expert.plan.inference, expert.adaptation
+    inference = inference.replace(
+        roi=inference.roi and inference.roi.replace(frame=tuple(map(name, inference.roi.frame))),
+        normalising_organ=inference.normalising_organ and name(inference.normalising_organ),
+    )
+    augmentation = plan.augmentation.replace(synthetic_lesions=tuple(map(name, plan.augmentation.synthetic_lesions)))
+    return expert.replace(
+        structures=tuple(
+            s.replace(name=name(s.name), value=value) for s, value in zip(expert.structures, values, strict=True)
+        ),
+        auxiliaries=tuple(guide.replace(name=name(guide.name)) for guide in expert.auxiliaries),
+        parents={name(inner): name(outer) for inner, outer in expert.parents.items()},
+        hosts={name(i): tuple(map(name, outers)) for i, outers in expert.hosts.items() if name(i) not in known},
+        doubtful=tuple(map(name, expert.doubtful)),
+        plan=plan.replace(inference=inference, augmentation=augmentation),
+        training=expert.training.replace(validation_dice=keyed(expert.training.validation_dice)),
+        adaptation=adaptation and adaptation.replace(estimates=keyed(adaptation.estimates)),
+    )

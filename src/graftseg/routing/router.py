@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graftseg.labels.hierarchy import ancestors
-from graftseg.networks.cache import Library
-from graftseg.routing.features import Features, Traits, encode, thumbnails
-from graftseg.routing.supports import Distance
+from graftseg.networks.cache import ModelCache
+from graftseg.routing.features import Features, ScanMetadata, encode, thumbnails
+from graftseg.routing.supports import Distance, supports_of
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
-from graftseg.transforms.preprocessing import misfit
+from graftseg.transforms.preprocessing import incompatibility
 
 
 @dataclass(frozen=True)
@@ -44,23 +44,23 @@ class Match:
         return not (other.distance and other.accepts) or self.distance.relative_to(other.distance) * margin <= 1
 
 
-def match_all(scan: Scan, library: Library, traits: Traits | None = None) -> list[Match]:
+def match_all(scan: Scan, cache: ModelCache, metadata: ScanMetadata | None = None) -> list[Match]:
     """The scan's match with every expert, oldest first. Experts with one encoder share one pass through it.
 
-    `traits` are those of the whole scan, where this is a sample of its slices.
+    `metadata` are those of the whole scan, where this is a sample of its slices.
     """
-    traits, images = traits or Traits.of(scan), functools.cache(lambda: thumbnails(scan))
+    metadata, images = metadata or ScanMetadata.of(scan), functools.cache(lambda: thumbnails(scan))
     features: dict[object, Features] = {}
     matches = []
-    for expert in library.model.experts:
-        if misfit(scan, expert.plan.view):
+    for expert in cache.model.experts:
+        if incompatibility(scan, expert.plan.preprocessing):
             matches.append(Match(expert, None))
             continue
         acceptance, method = expert.acceptance, expert.recipe.router.method
         key = acceptance.encoder, acceptance.pooled_block, method == "nearest"
         if key not in features:
-            features[key] = encode(images(), library.encoder(acceptance.encoder), method, acceptance.pooled_block)
-        matches.append(Match(expert, library.supports(expert).distance(features[key], traits)))
+            features[key] = encode(images(), cache.encoder(acceptance.encoder), method, acceptance.pooled_block)
+        matches.append(Match(expert, supports_of(expert, cache).distance(features[key], metadata)))
     return matches
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.routing.features import Features, Traits
-from graftseg.store.records import Limits, Size
+from graftseg.networks.cache import ModelCache
+from graftseg.routing.features import Features, ScanMetadata
+from graftseg.store.records import Expert, Limits, Size
 
 AUGMENTED_SCANS, AUGMENTATIONS = 4, 4
 """With the method "spread", each of the first few scans is followed by this many changed copies."""
@@ -46,7 +47,7 @@ class Supports:
     method: str
     limits: Limits
 
-    def distance(self, features: Features, traits: Traits, without: int = -1) -> Distance:
+    def distance(self, features: Features, metadata: ScanMetadata, without: int = -1) -> Distance:
         """`without` leaves one patient's supports out. A distance that `features` do not allow is NaN."""
         pooled, patients = self._scans
         pooled, own = pooled[patients != without], math.nan
@@ -57,19 +58,19 @@ class Supports:
         elif features.slices is not None and features.slices.shape[1] == self._slices.shape[1]:
             slices = self._slices if without < 0 else self._slices[self.tensors["slice_patients"] != without]
             own = neighbour_distance(features.slices, slices)
-        factor = self.penalty(traits)
+        factor = self.penalty(metadata)
         return Distance(self, own * factor, neighbour_distance(features.pooled[None], pooled) * factor)
 
-    def penalty(self, traits: Traits) -> float:
+    def penalty(self, metadata: ScanMetadata) -> float:
         """The factor, 1 or more, by which an unusual modality or size lengthens a scan's distance."""
         limits, factor = self.limits, 1.0
-        if limits.hounsfield not in (None, traits.hounsfield):
+        if limits.hounsfield not in (None, metadata.hounsfield):
             factor *= _OTHER_MODALITY
-        if limits.colour not in (None, traits.colour):
+        if limits.colour not in (None, metadata.colour):
             factor *= _OTHER_MODALITY
-        for name, size in traits.sizes_mm.items():
+        for name, size in metadata.sizes_mm.items():
             # CT runs as far along the body as the question needs, so its length says nothing of its kind.
-            if (known := limits.sizes_mm.get(name)) and not (name == "length" and traits.hounsfield):
+            if (known := limits.sizes_mm.get(name)) and not (name == "length" and metadata.hounsfield):
                 below, above = _SLACK[name]
                 small, large = (math.sqrt(max(1, x)) for x in (known.low / size / below, size / known.high / above))
                 if name == "length":  # a part of a scan is of the same kind, which its slices can show
@@ -84,10 +85,10 @@ class Supports:
             yield Features(pooled, slices), int(patient)
 
     @cached_property
-    def traits(self) -> Traits:
+    def metadata(self) -> ScanMetadata:
         """Those of a typical training scan."""
         sizes_mm = {name: math.sqrt(known.low * known.high) for name, known in self.limits.sizes_mm.items()}
-        return Traits(bool(self.limits.hounsfield), bool(self.limits.colour), sizes_mm)
+        return ScanMetadata(bool(self.limits.hounsfield), bool(self.limits.colour), sizes_mm)
 
     @cached_property
     def patients(self) -> int:
@@ -100,13 +101,13 @@ class Supports:
 
     def left_out(self) -> list[Distance]:
         """Each training scan's distance as a new patient would have it. Empty if there is only one patient."""
-        return [self.distance(scan, self.traits, patient) for scan, patient in self.scans() if self.patients > 1]
+        return [self.distance(scan, self.metadata, patient) for scan, patient in self.scans() if self.patients > 1]
 
     def distances_from(self, other: Supports) -> list[Distance]:
         """How far each of these training scans lies from `other`. Empty if their features are not comparable."""
         if self.pooled_feature != other.pooled_feature:
             return []
-        return [other.distance(scan, self.traits) for scan, _ in self.scans()]
+        return [other.distance(scan, self.metadata) for scan, _ in self.scans()]
 
     @cached_property
     def pooled_feature(self) -> object:
@@ -185,3 +186,10 @@ class Spread:
         offset = feature.double() - self._origin
         explained = torch.linalg.solve_triangular(self._factor, self._centred @ offset[:, None], upper=False)
         return float((offset.square().sum() - explained.square().sum()).clamp(min=0).sqrt())
+
+
+def supports_of(expert: Expert, cache: ModelCache) -> Supports:
+    def read() -> Supports:
+        return Supports(cache.tensors(expert.acceptance.supports), expert.recipe.router.method, expert.acceptance)
+
+    return cache.cached(expert.weights, (Supports, expert.name), read)

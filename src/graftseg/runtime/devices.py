@@ -1,6 +1,7 @@
 """Where the work runs, and at what precision."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from pathlib import Path
 import torch
 
 from graftseg.runtime.errors import GraftsegError
-from graftseg.runtime.processes import ALONE, Team
+from graftseg.runtime.processes import SINGLE_PROCESS, ProcessGroup
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_LOCK = threading.Lock()
+_OWN_THREADS: list[int] = []  # one entry for each call in progress
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,12 @@ class Compute:
     device: torch.device
     dtype: torch.dtype
     threads: int
-    team: Team = ALONE
+    processes: ProcessGroup = SINGLE_PROCESS
 
     @classmethod
-    def choose(cls, device: str | None = None, threads: int | None = None, team: Team = ALONE) -> Compute:
+    def choose(
+        cls, device: str | None = None, threads: int | None = None, processes: ProcessGroup = SINGLE_PROCESS
+    ) -> Compute:
         """CUDA where there is one, else the CPU; bf16 wherever the hardware has instructions for it.
 
         The members of a team that share a machine get a card each, and equal shares of its cores.
@@ -30,18 +35,18 @@ class Compute:
         if threads is not None and threads < 1:
             raise GraftsegError(f"--threads is {threads}. Give 1 or more.")
         chosen = _device(device)
-        if chosen.type == "cuda" and team.size > 1:
+        if chosen.type == "cuda" and processes.size > 1:
             if chosen.index is not None:
                 raise GraftsegError("Under torchrun each process takes a card. Choose them with CUDA_VISIBLE_DEVICES.")
-            chosen = _device(f"cuda:{team.local_rank}")
+            chosen = _device(f"cuda:{processes.local_rank}")
             torch.cuda.set_device(chosen)
-        team.connect(chosen.type == "cuda")
+        processes.connect(chosen.type == "cuda")
         if chosen.type == "cuda":
             bf16 = torch.cuda.get_device_capability(chosen)[0] >= 8
         else:
             bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-        threads = threads or max(allowed_cores() // team.neighbours, 1)
-        return cls(chosen, torch.bfloat16 if bf16 else torch.float32, threads, team)
+        threads = threads or max(allowed_cores() // processes.local_size, 1)
+        return cls(chosen, torch.bfloat16 if bf16 else torch.float32, threads, processes)
 
     @property
     def card_bytes(self) -> int:
@@ -53,18 +58,23 @@ class Compute:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Apply the thread count, and give the calling program its own, and its random state, back afterwards."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
+        """Apply the thread count to the calling thread, and restore the program's own count afterwards.
+
+        A new thread inherits whichever count was set last, so calls that overlap all restore the first one's.
+        """
+        with _LOCK:
+            own = torch.get_num_threads()
+            _OWN_THREADS.append(_OWN_THREADS[0] if _OWN_THREADS else own)
+            torch.set_num_threads(self.threads)
         try:
-            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-                yield
+            yield
         finally:
-            torch.set_num_threads(before)
+            with _LOCK:
+                torch.set_num_threads(_OWN_THREADS.pop())
 
     def __str__(self) -> str:
         where = f"{self.threads} CPU threads" if self.device.type == "cpu" else str(self.device)
-        members = f"{self.team.size} processes, each with " if self.team.size > 1 else ""
+        members = f"{self.processes.size} processes, each with " if self.processes.size > 1 else ""
         return f"{members}{where}, {str(self.dtype).removeprefix('torch.')}"
 
 

@@ -44,6 +44,10 @@ class TrainingError(GraftsegError):
     """Training ran, and gave nothing fit to store."""
 
 
+class CancelledError(GraftsegError):
+    """The caller cancelled the work. The same call later goes on from the last checkpoint."""
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 

@@ -1,12 +1,12 @@
-"""The check that comes before a user's file is opened."""
+"""Safe file access: reading only regular files, and writing atomically."""
 
-import contextlib
 import errno
 import hashlib
 import os
 import secrets
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from graftseg.runtime.errors import DataError
@@ -32,23 +32,28 @@ def is_replaceable(path: Path, is_earlier_output: Callable[[], bool]) -> bool:
         return False
 
 
-def write_whole(content: bytes, path: Path) -> None:
-    """Whatever is killed or fills up, `path` has its old content or all of the new."""
-    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+def file_sha256(path: Path) -> str:
+    with regular(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_atomically(content: bytes, path: Path) -> None:
+    """Write a result for the user. A failure raises `DataError`, and leaves any old content."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        replace_content(content, path, path.with_name(f".{secrets.token_hex(8)}{PARTIAL}"))
+    except OSError as error:
+        raise DataError(f"{path}: cannot be written ({error.strerror or error}).") from error
+
+
+def replace_content(content: bytes, path: Path, partial: Path) -> None:
+    """Write to `partial`, flush it to the disk, and rename it. After any crash, `path` is either old or whole."""
+    try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise DataError(f"{path}: cannot be written ({error.strerror or error}).") from error
     finally:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             partial.unlink()
-
-
-def file_sha256(path: Path) -> str:
-    with regular(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

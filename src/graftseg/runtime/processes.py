@@ -14,16 +14,16 @@ _PATIENCE = timedelta(days=7)  # members wait while the leader reads the data, a
 
 
 @dataclass(frozen=True)
-class Team:
-    """`neighbours` of its `size` members share this machine, where this one is number `local_rank`."""
+class ProcessGroup:
+    """`local_size` of its `size` members share this machine, where this one is number `local_rank`."""
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    neighbours: int = 1
+    local_size: int = 1
 
     @classmethod
-    def launched(cls) -> Team:
+    def launched(cls) -> ProcessGroup:
         """As `torchrun` describes it."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls()
@@ -40,7 +40,7 @@ class Team:
             distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)
 
-    def send[Value](self, value: Value) -> Value:
+    def broadcast[Value](self, value: Value) -> Value:
         """From the leader, to all the others."""
         if self.size > 1:
             from torch import distributed
@@ -58,7 +58,7 @@ class Team:
             raise box[0]
         return box[0]
 
-    def everyones[Value](self, value: Value) -> list[Value]:
+    def all_gather[Value](self, value: Value) -> list[Value]:
         """Each member's value, in their order. None goes on before all have come this far."""
         values = [value] * self.size
         if self.size > 1:
@@ -73,8 +73,8 @@ class Team:
         try:
             yield
         except GraftsegError as error:
-            self.send(error)
+            self.broadcast(error)
             raise
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()

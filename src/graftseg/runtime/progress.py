@@ -1,11 +1,14 @@
 """What long work tells the user: a bar on a terminal, plain lines elsewhere, both on standard error."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 
+from graftseg.runtime.errors import CancelledError
 from graftseg.runtime.terminal import escaping_output, printable, unescaped
 
 Update = Callable[[float, str], None]
@@ -14,9 +17,21 @@ Update = Callable[[float, str], None]
 _LINE_EVERY_S = 15
 
 
+ProgressCallback = Callable[[str, float, str], object]
+"""Takes the title of the current stage, the share of that stage that is done, and a short status."""
+
+
+@dataclass(frozen=True)
 class Progress:
-    def __init__(self, quiet: bool = False) -> None:
-        self.quiet = quiet
+    """Each update of a task goes to the display and to `callback`. Once `cancel` is set, the next update raises."""
+
+    quiet: bool = False
+    callback: ProgressCallback | None = None
+    cancel: threading.Event | None = None
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancel and self.cancel.is_set():
+            raise CancelledError("Cancelled. The model is as it was.")
 
     def say(self, *lines: str) -> None:
         if not self.quiet:
@@ -26,12 +41,15 @@ class Progress:
     def task(self, title: str) -> Iterator[Update]:
         started = time.monotonic()
 
-        def describe(done: float, status: str) -> str:
+        def update(done: float, status: str) -> None:
             left = timedelta(seconds=round((time.monotonic() - started) * (1 - done) / max(done, 1e-6)))
-            return f"{done:4.0%}  {left if done else '?'} left  {status}"
+            show(done, f"{done:4.0%}  {left if done else '?'} left  {status}")
+            if self.callback:
+                self.callback(title, done, status)
+            self.stop_if_cancelled()
 
         with (self._lines if self.quiet or not sys.stderr.isatty() else self._bar)(title) as show:
-            yield lambda done, status: show(done, describe(done, status))
+            yield update
 
     @contextmanager
     def _lines(self, title: str) -> Iterator[Update]:

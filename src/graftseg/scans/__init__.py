@@ -8,7 +8,7 @@ from graftseg.scans.formats import (
     files_of,
     find_segments,
     holds_segments,
-    is_picture_name,
+    is_2d_name,
     is_scan_name,
     path_of,
     read_raster,
@@ -16,7 +16,7 @@ from graftseg.scans.formats import (
 )
 from graftseg.scans.geometry import Geometry
 from graftseg.scans.in_memory import scan_of_image
-from graftseg.scans.limits import MAX_PICTURE_PIXELS, MAX_VOXELS
+from graftseg.scans.limits import MAX_2D_PIXELS, MAX_VOXELS
 from graftseg.scans.raster import NativeGrid, Raster
 from graftseg.scans.reading import read_scan
 from graftseg.scans.scan import Scan
@@ -24,7 +24,7 @@ from graftseg.scans.segments import Segment
 from graftseg.scans.writing import label_suffix, write_labels, write_segments
 
 __all__ = [
-    "MAX_PICTURE_PIXELS",
+    "MAX_2D_PIXELS",
     "MAX_VOXELS",
     "Geometry",
     "NativeGrid",
@@ -38,7 +38,7 @@ __all__ = [
     "files_of",
     "find_segments",
     "holds_segments",
-    "is_picture_name",
+    "is_2d_name",
     "is_scan_name",
     "label_suffix",
     "path_of",

@@ -26,13 +26,13 @@ def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: object) -> N
     geometry = grid.geometry
     if geometry.matches(scan.geometry, _HALF_VOXEL):
         return np.ascontiguousarray(values)
-    if grid.is_picture and scan.native.has_rows and scan.native.spatial_shape == (*grid.shape[::-1], 1):
+    if grid.is_2d and scan.native.has_rows and scan.native.spatial_shape == (*grid.shape[::-1], 1):
         # A single slice, whose mask was saved with the rows and columns of its file.
         return np.ascontiguousarray(scan.native.orientation.inward(values.T[..., None])[0])
-    if grid.is_picture != scan.is_picture:
-        kinds = ("a picture", "a volume") if grid.is_picture else ("a volume", "a picture")
+    if grid.is_2d != scan.is_2d:
+        kinds = ("a picture", "a volume") if grid.is_2d else ("a volume", "a picture")
         raise DataError(f"{path}: the mask is {kinds[0]}, but its image is {kinds[1]}. Save both alike.")
-    if grid.is_picture:
+    if grid.is_2d:
         raise _size_error(grid, scan, path)
     if _shares_indices(grid, scan.native):
         return np.ascontiguousarray(scan.native.orientation.inward(grid.orientation.outward(values[None]))[0])

@@ -38,7 +38,7 @@ def is_scan_name(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
-def is_picture_name(name: str) -> bool:
+def is_2d_name(name: str) -> bool:
     return READERS.get(ending(Path(name))) is image2d.read
 
 

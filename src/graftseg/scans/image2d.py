@@ -15,7 +15,7 @@ from PIL.ExifTags import Base as Tag
 
 from graftseg.runtime.errors import DataError
 from graftseg.runtime.files import regular
-from graftseg.scans.limits import MAX_PICTURE_PIXELS, check_size
+from graftseg.scans.limits import MAX_2D_PIXELS, check_size
 from graftseg.scans.raster import NativeGrid, Raster
 from graftseg.scans.scan import Scan
 
@@ -34,7 +34,7 @@ def read(path: Path) -> Raster:
             return _decode(file, path)
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise DataError(
-                f"{path}: its size is over the limit of {MAX_PICTURE_PIXELS:,} pixels. Crop or shrink it."
+                f"{path}: its size is over the limit of {MAX_2D_PIXELS:,} pixels. Crop or shrink it."
             ) from error
         except UnidentifiedImageError as error:
             raise DataError(
@@ -63,7 +63,7 @@ def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
 
 def _decode(file: BinaryIO, path: Path) -> Raster:
     opened = Image.open(file, formats=PILLOW_FORMATS)
-    check_size(path, opened.size, MAX_PICTURE_PIXELS)
+    check_size(path, opened.size, MAX_2D_PIXELS)
     _refuse_stack(opened, path)
     tags = getattr(opened, "tag_v2", {})
     _refuse_planes(opened, tags, path)

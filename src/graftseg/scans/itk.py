@@ -17,7 +17,7 @@ from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_siz
 from graftseg.scans.orientation import Orientation
 from graftseg.scans.payload import Payload
 from graftseg.scans.raster import NativeGrid, Raster
-from graftseg.scans.scan import Scan, borrowed_numbers, picture_raster
+from graftseg.scans.scan import Scan, borrowed_numbers, raster_2d
 
 if TYPE_CHECKING:
     from SimpleITK import Image, ImageFileReader
@@ -67,7 +67,7 @@ def raster_of(image: Image, source: str) -> Raster:
     affine = _affine(image, image.GetMetaData("ITK_VoxelUnits") if "ITK_VoxelUnits" in keys else "", source)
     is_flat = len(size) == 2 or (size[2:] == (1,) and _DICOM_CLASS in keys)
     if is_flat and components <= 4 and not keys & _VOLUME_KEYS:
-        picture = picture_raster(values.reshape(size[1], size[0], components))
+        picture = raster_2d(values.reshape(size[1], size[0], components))
         native = replace(picture.native, second_affine=affine[:, [1, 0, 2, 3]], array_shape=size[::-1])
         return replace(picture, native=native)
     # An array from SimpleITK has a voxel's components last, and a fourth axis first.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from graftseg.runtime.errors import DataError
 
 MAX_VOXELS = 2**31
-MAX_PICTURE_PIXELS = 80_000_000
+MAX_2D_PIXELS = 80_000_000
 MAX_FRAMES = 200_000
 MAX_FILES = 1_000_000
 MAX_STRUCTURES = 1000

@@ -27,7 +27,7 @@ def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float3
 
 def is_hounsfield(scan: Scan, channel: int = 0) -> bool:
     """Whether a channel is CT in Hounsfield units: by the header if that names a modality, and else by the values."""
-    if scan.is_picture or scan.modality not in (None, "CT"):
+    if scan.is_2d or scan.modality not in (None, "CT"):
         return False
     values = scan.pixels[channel]
     return bool(values.min() < 0 and not _lacks_intercept(values)) if scan.modality else looks_like_hounsfield(values)

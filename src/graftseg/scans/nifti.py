@@ -84,7 +84,7 @@ def encode(labels: NDArray[Any], like: Scan, path: Path, slope: float = 1) -> by
 
     values, affine = like.to_volume(labels)
     if values.shape[3] == 1:
-        values = values[..., 0] if like.is_picture else values.reshape(like.native.shape)
+        values = values[..., 0] if like.is_2d else values.reshape(like.native.shape)
     original = like.native.header
     if isinstance(original, Nifti1Header):
         header = type(original)()

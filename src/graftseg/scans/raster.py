@@ -30,7 +30,7 @@ class NativeGrid:
     shape: tuple[int, ...]
     affine: Affine
     orientation: Orientation
-    is_picture: bool = False
+    is_2d: bool = False
     header: object = None
     is_placed: bool = True
     second_affine: Affine | None = None
@@ -42,7 +42,7 @@ class NativeGrid:
     @classmethod
     def of_picture(cls, height: int, width: int, header: object = None) -> NativeGrid:
         upright = Orientation((2, 0, 1), (False,) * 3)
-        return cls((height, width), PICTURE_AFFINE, upright, is_picture=True, header=header)
+        return cls((height, width), PICTURE_AFFINE, upright, is_2d=True, header=header)
 
     @property
     def spatial_shape(self) -> tuple[int, ...]:
@@ -72,7 +72,7 @@ class Raster:
     def intensities(self) -> NDArray[Any]:
         """The (C, Z, Y, X) values that a viewer shows, with grey saved as RGB reduced to one channel."""
         values = self.values if self.palette is None else self.palette.T[:, self.values[0]]
-        is_rgb = self.native.is_picture and len(values) == 3
+        is_rgb = self.native.is_2d and len(values) == 3
         if is_rgb and np.array_equal(values[0], values[1]) and np.array_equal(values[0], values[2]):
             return values[:1]
         return values

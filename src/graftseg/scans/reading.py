@@ -26,7 +26,7 @@ def read_scan(sources: Source | Sequence[Source]) -> Scan:
     channels = gather_series(channels) or channels
     first, *others = (Scan.from_raster(read_raster(source), source) for source in channels)
     for source, other in zip(channels[1:], others, strict=True):
-        if other.is_picture != first.is_picture or not other.geometry.matches(first.geometry):
+        if other.is_2d != first.is_2d or not other.geometry.matches(first.geometry):
             raise DataError(
                 f"{source}: this channel is {other.geometry}, but {channels[0].name} is {first.geometry}. "
                 "Resample the channels to one grid."

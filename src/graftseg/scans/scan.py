@@ -29,8 +29,8 @@ class Scan:
     files: tuple[Path, ...] = ()
 
     @property
-    def is_picture(self) -> bool:
-        return self.native.is_picture
+    def is_2d(self) -> bool:
+        return self.native.is_2d
 
     @property
     def modality(self) -> str | None:
@@ -64,7 +64,7 @@ class Scan:
             raise DataError(f"The array has shape {values.shape}; a scan has at least two axes.")
         check_size("The array", values.shape, MAX_VOXELS)
         if spacing_mm is None and affine is None:
-            return cls.from_raster(picture_raster(values), "The array")
+            return cls.from_raster(raster_2d(values), "The array")
         raster = _volume_raster(values, _volume_affine(spacing_mm, affine), is_placed=affine is not None)
         return cls.from_raster(raster, "The array")
 
@@ -83,7 +83,7 @@ class Scan:
     def to_volume(self, labels: NDArray[Any]) -> tuple[NDArray[Any], Affine]:
         """The same as (I, J, K, T), with its affine. A picture's columns come first, as ITK has them."""
         values, native = self._outward(labels), self.native
-        if self.is_picture:
+        if self.is_2d:
             affine = native.affine if native.second_affine is None else native.second_affine
             return values.swapaxes(0, 1), affine[:, [1, 0, 2, 3]]
         return values, native.affine
@@ -117,7 +117,7 @@ def borrowed_numbers(array: ArrayLike, what: str) -> NDArray[Any]:
     return values
 
 
-def picture_raster(values: NDArray[Any]) -> Raster:
+def raster_2d(values: NDArray[Any]) -> Raster:
     """(H, W) or (H, W, C) values as a picture."""
     if values.ndim > 3 or (values.ndim == 3 and values.shape[2] > 4):
         raise DataError(

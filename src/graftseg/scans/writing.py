@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.runtime.errors import DataError
-from graftseg.runtime.files import write_whole
+from graftseg.runtime.files import write_atomically
 from graftseg.scans import image2d, metaimage, nifti, nrrd, slicer
 from graftseg.scans.dicom import derived, rtstruct, seg_writing
 from graftseg.scans.dicom.series import RTSTRUCT_ENDING, SEG_ENDING
-from graftseg.scans.formats import SLICER_ENDING, Source, ending, is_picture_name
+from graftseg.scans.formats import SLICER_ENDING, Source, ending, is_2d_name
 from graftseg.scans.scan import Scan
 from graftseg.scans.segments import Segment
 
@@ -50,7 +50,7 @@ _ATTACHED = {".nhdr": ".nrrd", ".seg.nhdr": ".nrrd", SLICER_ENDING: ".nrrd", ".m
 def label_suffix(source: Source) -> str:
     """The ending of this scan's label map: a volume keeps its format, DICOM gets NIfTI, and a picture PNG."""
     own = _ATTACHED.get(ending(source), ending(source))
-    return own if own in ENCODERS else ".png" if own and is_picture_name(source.name) else ".nii.gz"
+    return own if own in ENCODERS else ".png" if own and is_2d_name(source.name) else ".nii.gz"
 
 
 def is_segments_name(path: Path) -> bool:
@@ -76,16 +76,19 @@ def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
     if labels.dtype.kind not in "biu" or labels.min() < 0 or labels.shape[-3:] != like.geometry.shape:
         raise ValueError(f"expected whole numbers from 0 up, on the grid {like.geometry.shape}")
     smallest = labels.astype(np.min_scalar_type(int(labels.max())), copy=False)
-    write_whole(ENCODERS[ending(path)](smallest, like, path), path)
+    write_atomically(ENCODERS[ending(path)](smallest, like, path), path)
 
 
-def write_chances(chances: NDArray[np.uint8], like: Scan, path: Path) -> None:
+def write_probabilities(probabilities: NDArray[np.uint8], like: Scan, path: Path) -> None:
     """The same for chances up to `CERTAIN`: as they are in a PNG, and in NIfTI with the slope that reads as 0 to 1."""
     is_png = ending(path) == ".png"
-    write_whole(image2d.encode(chances, like, path) if is_png else nifti.encode(chances, like, path, 1 / CERTAIN), path)
+    write_atomically(
+        image2d.encode(probabilities, like, path) if is_png else nifti.encode(probabilities, like, path, 1 / CERTAIN),
+        path,
+    )
 
 
 def write_segments(segments: Sequence[Segment], like: Scan, path: Path) -> None:
     """The same for a Slicer segmentation, a DICOM SEG or an RTSTRUCT."""
     check_writable(like, path)
-    write_whole(SEGMENT_ENCODERS[ending(path)](segments, like, path), path)
+    write_atomically(SEGMENT_ENCODERS[ending(path)](segments, like, path), path)

@@ -7,11 +7,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from graftseg.networks.backbones.checkpoints import fetch
-from graftseg.networks.backbones.staging import stage_backbone
-from graftseg.networks.backbones.vit import Pretrained
+from graftseg.networks.pretrained import Pretrained
+from graftseg.networks.staging import stage_backbone
 from graftseg.runtime.errors import GraftsegError
 from graftseg.runtime.progress import Progress
-from graftseg.sharing.graft import Graft, damaged, fingerprint
+from graftseg.sharing.graft import Graft, damaged, tensor_checksum
 from graftseg.store.records import Backbone, Expert, File
 from graftseg.store.writing import Writer
 
@@ -27,12 +27,12 @@ def grounded(experts: Sequence[Expert], graft: Graft, writer: Writer, progress: 
         whole = found[backbone.weights]
         if not _is_start_of(backbone, whole):
             raise damaged(graft.path, f"it gives two shapes for the backbone {whole.source.name}")
-        return whole.model_copy(update={"architecture": backbone.architecture})
+        return whole.replace(architecture=backbone.architecture)
 
     return [
-        expert.revised(
+        expert.replace(
             backbone=here(expert.backbone),
-            acceptance=expert.acceptance.model_copy(update={"encoder": here(expert.acceptance.encoder)}),
+            acceptance=expert.acceptance.replace(encoder=here(expert.acceptance.encoder)),
         )
         for expert in experts
     ]
@@ -46,7 +46,7 @@ def _whole(experts: Iterable[Expert]) -> dict[File, Backbone]:
 
 def _is_start_of(part: Backbone, whole: Backbone) -> bool:
     blocks = min(part.architecture.blocks, whole.architecture.blocks)
-    return whole.architecture.model_copy(update={"blocks": blocks}) == part.architecture
+    return whole.architecture.replace(blocks=blocks) == part.architecture
 
 
 def _obtain(wanted: Backbone, graft: Graft, writer: Writer, progress: Progress) -> Backbone:
@@ -54,7 +54,7 @@ def _obtain(wanted: Backbone, graft: Graft, writer: Writer, progress: Progress) 
     model, source, shape = writer.model, wanted.source, wanted.architecture
 
     def is_wanted(pretrained: Pretrained) -> bool:
-        found = fingerprint({name: tensor.float().numpy() for name, tensor in pretrained.weights.items()})
+        found = tensor_checksum({name: tensor.float().numpy() for name, tensor in pretrained.weights.items()})
         return pretrained.architecture == shape and found == graft.index.fingerprints.get(wanted.weights.path)
 
     stored = (each for each in _whole(model.experts).values() if _is_start_of(wanted, each))
@@ -62,7 +62,7 @@ def _obtain(wanted: Backbone, graft: Graft, writer: Writer, progress: Progress) 
         if is_wanted(pretrained := Pretrained.within(shape, load(model.read(each.weights)))):
             if each.architecture == shape:
                 return each
-            return stage_backbone(each.source.model_copy(update={"blocks": shape.blocks}), pretrained, writer).record
+            return stage_backbone(each.source.replace(blocks=shape.blocks), pretrained, writer)
     if not source.revision:
         try:
             pretrained = Pretrained(shape, load(graft.contents[wanted.weights]))
@@ -81,4 +81,4 @@ def _obtain(wanted: Backbone, graft: Graft, writer: Writer, progress: Progress) 
         raise damaged(graft.path, f"{source.name!r} names no model on the hub")
     if not is_wanted(pretrained):
         raise damaged(graft.path, f"the backbone {source.name} is not the one that it was trained on")
-    return stage_backbone(source, pretrained, writer).record
+    return stage_backbone(source, pretrained, writer)

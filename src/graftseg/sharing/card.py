@@ -12,7 +12,7 @@ def card(expert: Expert, others: Sequence[Expert] = ()) -> dict[str, Any]:
     return {
         "name": expert.name,
         "modality": modality(expert),
-        "channels": expert.plan.view.channels,
+        "channels": expert.plan.preprocessing.channels,
         "sizes_mm": {name: [known.low, known.high] for name, known in expert.acceptance.sizes_mm.items()},
         "structures": [
             {
@@ -37,6 +37,6 @@ def card(expert: Expert, others: Sequence[Expert] = ()) -> dict[str, Any]:
 
 def modality(expert: Expert) -> str:
     """As far as its scans' values showed it. Their tags are never kept."""
-    if expert.plan.view.is_for_pictures:
+    if expert.plan.preprocessing.is_2d:
         return {True: "colour pictures", False: "grey pictures", None: "pictures"}[expert.acceptance.colour]
     return {True: "CT volumes", False: "volumes other than CT", None: "volumes"}[expert.acceptance.hounsfield]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graftseg.runtime.errors import GraftsegError
-from graftseg.runtime.files import is_replaceable, write_whole
+from graftseg.runtime.files import is_replaceable, write_atomically
 from graftseg.sharing.card import card
 from graftseg.sharing.graft import exported_weights, pack
 from graftseg.sharing.lineage import with_dependencies
@@ -40,7 +40,7 @@ def export(model: Snapshot, name: str, out: Path, form: str = "graft", licence: 
             beside: json.dumps(steps(experts[-1]) | {"card": described}, indent=1).encode(),
         }
     for path, content in files.items():
-        write_whole(content, path)
+        write_atomically(content, path)
     return described | {"files": {str(path): len(content) for path, content in files.items()}}
 
 
@@ -62,4 +62,4 @@ def _licensed(experts: list[Expert], licence: str | None) -> list[Expert]:
             f"'{experts[-1].name}' was imported under the licence '{experts[-1].licence}', which stays on its card. "
             "Leave --licence out."
         )
-    return [expert.revised(licence=expert.licence or licence or None) for expert in experts]
+    return [expert.replace(licence=expert.licence or licence or None) for expert in experts]

@@ -21,6 +21,7 @@ from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.card import card
 from graftseg.store import records
 from graftseg.store.folder import Snapshot
+from graftseg.store.migration import NewerFormatError, migrate_record
 from graftseg.store.records import Expert, File
 
 FORMAT = 1
@@ -56,7 +57,7 @@ def damaged(path: Path, cause: str) -> GraftsegError:
     return GraftsegError(f"{path}: damaged, or not from `graftseg export` ({cause}). Ask for it to be exported again.")
 
 
-def fingerprint(tensors: Mapping[str, NDArray[Any]]) -> str:
+def tensor_checksum(tensors: Mapping[str, NDArray[Any]]) -> str:
     """A checksum of the tensors themselves, which a new release of safetensors cannot change."""
     digest = hashlib.sha256()
     for name, values in sorted(tensors.items()):
@@ -76,8 +77,8 @@ def pack(experts: Sequence[Expert], model: Snapshot) -> bytes:
     backbones = dict.fromkeys(each.weights for expert in experts for each in expert.backbones)
     index = Index(
         card=card(experts[-1], experts[:-1]),
-        fingerprints={file.path: fingerprint(load(model.read(file))) for file in backbones},
-        experts=tuple(expert.revised() for expert in experts),
+        fingerprints={file.path: tensor_checksum(load(model.read(file))) for file in backbones},
+        experts=tuple(expert.replace(format=records.FORMAT) for expert in experts),
     )
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         # A bare ZipInfo has a fixed date, so that one expert always gives the same bytes.
@@ -129,9 +130,11 @@ def exported_weights(path: Path) -> str | None:
 def _parse(content: bytes, path: Path) -> Index:
     try:
         fields = json.loads(content)
-        if fields["format"] > FORMAT or any(expert["format"] > records.FORMAT for expert in fields["experts"]):
-            raise GraftsegError(f"{path}: its format is newer than this release reads. Upgrade graftseg.")
-        return Index.model_validate(fields)
+        if fields["format"] > FORMAT:
+            raise NewerFormatError(fields["format"])
+        return Index.model_validate(fields | {"experts": [*map(migrate_record, fields["experts"])]})
+    except NewerFormatError as error:
+        raise GraftsegError(f"{path}: its format is newer than this release reads. Upgrade graftseg.") from error
     except ValidationError as error:
         fault = error.errors()[0]
         raise damaged(path, f"{'.'.join(map(str, fault['loc']))!r}: {fault['msg']}") from error

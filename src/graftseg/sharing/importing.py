@@ -37,10 +37,10 @@ def import_file(
         return Imported(twin.name, (), card(twin), ())
     experts, notes = placement.settle(graft.index.experts, model, name, extends)
     experts = [_staged(expert, graft, writer) for expert in backbones.grounded(experts, graft, writer, progress)]
-    with validation.trial(writer.draft(*experts)) as library:
+    with validation.trial(writer.draft(*experts)) as cache:
         for expert in experts:
-            validation.check_tensors(expert, library, path)
-        notes += routing_conflicts.warnings(experts[-1], library)
+            validation.check_tensors(expert, cache, path)
+        notes += routing_conflicts.warnings(experts[-1], cache)
     writer.commit(*experts)
     return Imported(experts[-1].name, tuple(e.name for e in experts), card(experts[-1], experts[:-1]), tuple(notes))
 
@@ -51,8 +51,8 @@ def _staged(expert: Expert, graft: Graft, writer: Writer) -> Expert:
     def staged(file: File, ending: str) -> File:
         return writer.stage("experts", expert.name + ending, ".safetensors", graft.contents[file])
 
-    return expert.revised(
+    return expert.replace(
         weights=staged(expert.weights, ""),
-        acceptance=expert.acceptance.model_copy(update={"supports": staged(expert.acceptance.supports, "-supports")}),
+        acceptance=expert.acceptance.replace(supports=staged(expert.acceptance.supports, "-supports")),
         prototypes=expert.prototypes and staged(expert.prototypes, "-prototypes"),
     )

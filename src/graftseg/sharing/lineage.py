@@ -21,10 +21,10 @@ def _guiding(expert: Expert, experts: Sequence[Expert]) -> list[str]:
     earlier = experts[: [each.name for each in experts].index(expert.name)]
     relatives = [each for each in earlier if each.family == expert.family]
     relatives.sort(key=lambda each: each.name not in expert.stacks_on)
-    drawing = (
-        [e.name for e in relatives if any(s.name == guide.name for s in e.structures)] for guide in expert.guides
+    segmentation = (
+        [e.name for e in relatives if any(s.name == guide.name for s in e.structures)] for guide in expert.auxiliaries
     )
-    return [names[0] for names in drawing if names]
+    return [names[0] for names in segmentation if names]
 
 
 def heirs(expert: Expert, experts: Sequence[Expert]) -> list[Expert]:
@@ -55,10 +55,10 @@ def without(gone: Expert, experts: Sequence[Expert]) -> list[Expert]:
             changes["replaces"] = gone.replaces or (None if stand_in == expert.name else stand_in)
             changes["succeeds"] = expert.succeeds and gone.succeeds
         if expert.adaptation and expert.adaptation.started_from == gone.name:
-            changes["adaptation"] = expert.adaptation.model_copy(update={"started_from": _origin(gone)})
+            changes["adaptation"] = expert.adaptation.replace(started_from=_origin(gone))
         if expert.family == gone.family:
             changes |= {"family": relatives[0].name} | _nesting(expert, family, lost)
-        kept.append(expert.model_copy(update=changes))
+        kept.append(expert.replace(**changes))
     return kept
 
 

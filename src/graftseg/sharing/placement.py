@@ -4,16 +4,16 @@ They found families of their own, and yield to every older family, so no scan th
 join a family only if asked to, or if it has an expert that they came with. Then they only add to its maps.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from graftseg.config.preprocessing import MAX_SLICE_PX
 from graftseg.labels.hierarchy import ancestors
-from graftseg.labels.names import name_key
-from graftseg.routing.placement import check_spelling, label_values, numbered_name
+from graftseg.routing.placement import check_spelling, numbered_name, renamed_for_family
 from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.card import modality
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Expert, family_parents
-from graftseg.transforms.preprocessing import MAX_SLICE_PX, reads_alike
+from graftseg.transforms.preprocessing import reads_alike
 
 _LEEWAY = 3  # a family accepts scans that are larger, and less square, than any that it learned
 
@@ -53,15 +53,15 @@ def settle(
         family, members = (host.family, [*model.family(host.family)]) if host else (names[group[0].name], [])
         for expert in group:
             origin = expert.adaptation and expert.adaptation.started_from
-            placed = _among(expert, members).revised(
+            placed = renamed_for_family(expert, members).replace(
                 name=names[expert.name],
                 family=family,
                 stacks_on=tuple(names[each] for each in expert.stacks_on),
                 replaces=expert.replaces and replaceable.get(expert.replaces),
-                acceptance=expert.acceptance.model_copy(update={"margin": None} if model.experts else {}),
+                acceptance=expert.acceptance.replace(**({"margin": None} if model.experts else {})),
             )
             if origin and placed.adaptation:
-                placed = placed.revised(adaptation=placed.adaptation.model_copy(update={"started_from": names[origin]}))
+                placed = placed.replace(adaptation=placed.adaptation.replace(started_from=names[origin]))
             notes += _notes(expert, placed, members)
             members.append(settled.setdefault(expert.name, placed))
     return [settled[expert.name] for expert in new], notes
@@ -85,51 +85,22 @@ def _obstacle(group: Sequence[Expert], family: Sequence[Expert]) -> str | None:
     """Why the family's maps would not stay as they are with these in it, if so."""
     members = list(family)
     for expert in group:
-        if not reads_alike(expert.plan.view, family[0].plan.view):
-            kinds = (f"{modality(each)} of {each.plan.view.channels} channel(s)" for each in (expert, family[0]))
+        if not reads_alike(expert.plan.preprocessing, family[0].plan.preprocessing):
+            kinds = (
+                f"{modality(each)} of {each.plan.preprocessing.channels} channel(s)" for each in (expert, family[0])
+            )
             return "it takes {}, and the family {}".format(*kinds)
         widest_mm = max((r.high for each in family if (r := each.acceptance.sizes_mm.get("field_of_view"))), default=0)
-        if (pixel_mm := expert.plan.view.pixel_mm) and widest_mm / pixel_mm > MAX_SLICE_PX / _LEEWAY:
+        if (pixel_mm := expert.plan.preprocessing.pixel_mm) and widest_mm / pixel_mm > MAX_SLICE_PX / _LEEWAY:
             return f"its pixels of {pixel_mm:g} mm are too fine for the family's scans"
         known, parents = {s.name for each in members for s in each.structures}, family_parents(members)
-        members.append(placed := _among(expert, members))
+        members.append(placed := renamed_for_family(expert, members))
         for inner, outer in placed.parents.items():
             is_free = inner not in parents and not {inner, outer} <= known and inner not in ancestors(outer, parents)
             if parents.get(inner) != outer and not is_free:
                 return f"it has '{inner}' inside '{outer}', and the family has not"
             parents[inner] = outer
     return None
-
-
-def _among(expert: Expert, family: Sequence[Expert]) -> Expert:
-    """With the family's spelling and label values."""
-    spelt = {name_key(head.name): head.name for each in family[::-1] for head in each.heads}
-    known = {s.name: s.value for each in family for s in each.structures}
-
-    def name(given: str) -> str:
-        return spelt.get(name_key(given), given)
-
-    def keyed(by_name: Mapping[str, object]) -> dict[str, object]:
-        return {name(given): value for given, value in by_name.items()}
-
-    values = label_values({name(s.name): s.value for s in expert.structures}, known)
-    plan, view, adaptation = expert.plan, expert.plan.view, expert.adaptation
-    locating = view.locating and view.locating.model_copy(update={"frame": tuple(map(name, view.locating.frame))})
-    view = view.model_copy(update={"locating": locating, "levelled_by": view.levelled_by and name(view.levelled_by)})
-    augmentation = plan.augmentation.model_copy(update={"planted": tuple(map(name, plan.augmentation.planted))})
-    return expert.revised(
-        structures=tuple(
-            s.model_copy(update={"name": name(s.name), "value": value})
-            for s, value in zip(expert.structures, values, strict=True)
-        ),
-        guides=tuple(guide.model_copy(update={"name": name(guide.name)}) for guide in expert.guides),
-        parents={name(inner): name(outer) for inner, outer in expert.parents.items()},
-        hosts={name(i): tuple(map(name, outers)) for i, outers in expert.hosts.items() if name(i) not in known},
-        doubtful=tuple(map(name, expert.doubtful)),
-        plan=plan.model_copy(update={"view": view, "augmentation": augmentation}),
-        training=expert.training.model_copy(update={"validation_dice": keyed(expert.training.validation_dice)}),
-        adaptation=adaptation and adaptation.model_copy(update={"signs": keyed(adaptation.signs)}),
-    )
 
 
 def _notes(expert: Expert, placed: Expert, members: Sequence[Expert]) -> list[str]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from graftseg.labels.names import name_key
-from graftseg.networks.cache import Library
+from graftseg.networks.cache import ModelCache
+from graftseg.routing.supports import supports_of
 from graftseg.sharing.card import modality
 from graftseg.store.records import Expert
 from graftseg.transforms.preprocessing import reads_alike
@@ -13,19 +14,19 @@ from graftseg.transforms.preprocessing import reads_alike
 _WORTH_SAYING = 0.1
 
 
-def warnings(expert: Expert, library: Library) -> list[str]:
+def warnings(expert: Expert, cache: ModelCache) -> list[str]:
     """One for each family that would, or that might, where the two are routed by different features."""
     found: dict[str, tuple[float, str]] = {}
-    for older in library.model.experts:
-        if older.family == expert.family or not reads_alike(older.plan.view, expert.plan.view):
+    for older in cache.model.experts:
+        if older.family == expert.family or not reads_alike(older.plan.preprocessing, expert.plan.preprocessing):
             continue
-        share = _accepted_share(expert, older, library)
+        share = _accepted_share(expert, older, cache)
         if share is None and modality(older) == modality(expert):
             found.setdefault(older.family, (0, "may accept some of its scans"))
         elif share and share >= _WORTH_SAYING:
             verdict = share, f"would accept about {share:.0%} of its scans"
             found[older.family] = max(verdict, found.get(older.family, verdict))
-    return [_warning(expert, library.model.family(family), verdict) for family, (_, verdict) in found.items()]
+    return [_warning(expert, cache.model.family(family), verdict) for family, (_, verdict) in found.items()]
 
 
 def _warning(expert: Expert, family: Sequence[Expert], verdict: str) -> str:
@@ -41,9 +42,9 @@ def _warning(expert: Expert, family: Sequence[Expert], verdict: str) -> str:
     )
 
 
-def _accepted_share(expert: Expert, older: Expert, library: Library) -> float | None:
+def _accepted_share(expert: Expert, older: Expert, cache: ModelCache) -> float | None:
     """None where their features cannot be compared."""
-    distances = library.supports(expert).distances_from(library.supports(older))
+    distances = supports_of(expert, cache).distances_from(supports_of(older, cache))
     if not distances or math.isnan(distances[0].own):
         return None
     return fmean(distance.ratio <= 1 for distance in distances)

@@ -12,28 +12,23 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from graftseg.config.plan import View
 from graftseg.datasets.structures import MAX_LABEL_VALUE
 from graftseg.labels.names import name_key
-from graftseg.networks import lora
-from graftseg.networks.backbones.vit import even_places
-from graftseg.networks.cache import Library, build
-from graftseg.networks.segmenter import STRIDE
+from graftseg.networks.building import build_network
+from graftseg.networks.cache import ModelCache
+from graftseg.networks.contract import STRIDE, patch_coordinates
 from graftseg.routing.features import encode
 from graftseg.routing.placement import check_spelling
+from graftseg.routing.supports import supports_of
 from graftseg.runtime.devices import Compute
 from graftseg.runtime.errors import GraftsegError
 from graftseg.scans.limits import MAX_STRUCTURES
 from graftseg.sharing.graft import Graft, damaged
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Expert, family_parents
-from graftseg.transforms.preprocessing import MAX_SLICE_PX
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
-_MOST_LAYERS = 64
-_MOST_PLANES = 1024
 _MOST_SUPPORTS = 2048
-_MOST_MM = 1000
 _TRIAL_TOKENS = 2
 _FARTHEST = 2  # that two features can lie apart
 
@@ -62,13 +57,8 @@ def _checks(expert: Expert, earlier: Sequence[Expert]) -> Iterator[tuple[str, bo
     values = {each.value for each in expert.structures if 0 < each.value <= MAX_LABEL_VALUE}
     yield "has label values that repeat or are out of range", len(values) == len(expert.structures)
     yield "has a structure inside itself", not any(map(_is_circular, (expert.parents, family_parents(family))))
-    sizes = [size for known in acceptance.sizes_mm.values() for size in (known.low, known.high)]
-    yield "accepts no possible scan", min([acceptance.threshold, *sizes]) > 0
     yield "accepts every scan", acceptance.threshold < _FARTHEST
-    yield "was adapted without signs", not expert.adaptation or bool(expert.adaptation.signs)
-    depths = [max(each.architecture.blocks, sum(each.architecture.stages)) for each in expert.backbones]
-    yield "has too many layers", all(0 < depth <= _MOST_LAYERS for depth in (expert.plan.decoder_layers, *depths))
-    yield "has an impossible view of scans", _is_possible(expert.plan.view, [head.name for head in heads])
+    yield "has a plan that names other structures", expert.plan.named_structures <= {head.name for head in heads}
 
 
 def _has_controls(value: object) -> bool:
@@ -87,51 +77,30 @@ def _is_circular(parents: Mapping[str, str]) -> bool:
     return False
 
 
-def _is_possible(view: View, names: Sequence[str]) -> bool:
-    return (
-        0 < view.channels * len(view.context_mm) <= _MOST_PLANES
-        and all(window is None or (window.low <= window.high and window.spread > 0) for window in view.windows)
-        and view.slice_axis in (None, 0, 1, 2)
-        and (0 < (view.side_px or 0) <= MAX_SLICE_PX if view.pixel_mm is None else view.pixel_mm > 0)
-        and all(
-            0 <= mm <= _MOST_MM for mm in (view.step_mm, view.smoothing_mm, view.sharing_mm, *map(abs, view.context_mm))
-        )
-        and 0 < len(view.flips) <= 4
-        and all(sorted(axes) in ([], [-1], [-2], [-2, -1]) for axes in view.flips)
-        and 0 < view.threshold < 1
-        and (not view.locating or (0 < view.locating.zoom <= 1 and not view.slab))
-        and (not view.locating or (0 <= view.locating.gap_mm <= _MOST_MM and view.locating.window_px > 0))
-        and {view.levelled_by, *(view.locating.frame if view.locating else ())} <= {*names, None}
-    )
-
-
 @contextmanager
-def trial(draft: Snapshot) -> Iterator[Library]:
+def trial(draft: Snapshot) -> Iterator[ModelCache]:
     """A library in which to try the experts. That is little work, so one thread does it."""
     compute = Compute(torch.device("cpu"), torch.float32, 1)
     with compute.in_use(), torch.no_grad():
-        yield Library(draft, compute)
+        yield ModelCache(draft, compute)
 
 
-def check_tensors(expert: Expert, library: Library, path: Path) -> None:
+def check_tensors(expert: Expert, cache: ModelCache, path: Path) -> None:
     """Its files hold just the tensors that its record implies, all finite, and both of its networks run."""
     try:
-        pretrained, weights = library.pretrained(expert.backbone), library.tensors(expert.weights)
-        text = weights["gate.text"] if expert.recipe.gate else None
-        design = library.design(pretrained, expert.stacks_on, expert.recipe, expert.plan, len(expert.heads), text)
+        spec, weights = cache.spec(expert), cache.tensors(expert.weights)
         with torch.device("meta"):  # so that a record cannot ask for more memory than its tensors take
-            blank = build(expert.recipe, replace(design, stack=()))
-            lora.attach(blank, expert.recipe.updates.rank)
+            blank = build_network(replace(spec, stack=()))
         # All but the frozen backbone, whose tensors are the only real ones.
         _expect(
             weights, {name: each for name, each in blank.state_dict().items() if each.is_meta or name == "gate.text"}
         )
-        _check_supports(expert, library.tensors(expert.acceptance.supports))
+        _check_supports(expert, cache.tensors(expert.acceptance.supports))
         if expert.prototypes:
-            prototypes = library.tensors(expert.prototypes)
+            prototypes = cache.tensors(expert.prototypes)
             shape = 1 + len(expert.heads), prototypes["prototypes"].shape[1], expert.recipe.decoder.widths[0]
             _expect(prototypes, {"prototypes": _blank(*shape)})
-        _run(expert, library)
+        _run(expert, cache)
     except (SafetensorError, RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
         raise damaged(path, f"the tensors of '{expert.name}' do not fit it: {cause!r}") from error
@@ -172,14 +141,14 @@ def _expect(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None
             raise ValueError(f"{name} is not finite")
 
 
-def _run(expert: Expert, library: Library) -> None:
-    view, acceptance, method = expert.plan.view, expert.acceptance, expert.recipe.router.method
+def _run(expert: Expert, cache: ModelCache) -> None:
+    preprocessing, acceptance, method = expert.plan.preprocessing, expert.acceptance, expert.recipe.router.method
     side = _TRIAL_TOKENS * STRIDE
-    places = even_places(_TRIAL_TOKENS, _TRIAL_TOKENS)[None]
-    logits = library.network(expert)(torch.zeros(1, view.channels * len(view.context_mm), side, side), places)
-    supports, encoder = library.supports(expert), library.encoder(acceptance.encoder)
+    coordinates = patch_coordinates(_TRIAL_TOKENS, _TRIAL_TOKENS)[None]
+    logits = cache.network(expert)(torch.zeros(1, preprocessing.planes, side, side), coordinates)
+    supports, encoder = supports_of(expert, cache), cache.encoder(acceptance.encoder)
     features = encode(torch.zeros(1, 3, side, side), encoder, method, acceptance.pooled_block)
-    if not (logits.isfinite().all() and math.isfinite(supports.distance(features, supports.traits).own)):
+    if not (logits.isfinite().all() and math.isfinite(supports.distance(features, supports.metadata).own)):
         raise ValueError("its output is not finite")
-    if logits.ndim != 4 + view.slab:
+    if logits.ndim != 4 + preprocessing.slab:
         raise ValueError("its output does not suit its view")

@@ -2,7 +2,7 @@
 
 import math
 
-from graftseg.config.base import Frozen
+from graftseg.config.base import Frozen, stored_as
 
 USUALLY_PRESENT = 0.8
 ORGAN_SCATTER = 0.9
@@ -26,8 +26,10 @@ class Prior(Frozen):
     within a slice, and `contacts` has the share of its surface that lay against each of its expert's heads.
     """
 
+    model_config = stored_as(components="pieces")
+
     presence: float
-    pieces: int
+    components: int
     log_size: Spread
     place: tuple[Spread, Spread, Spread]
     is_dark: bool
@@ -54,4 +56,4 @@ class Prior(Frozen):
 
     @property
     def is_single(self) -> bool:
-        return self.is_expected and self.pieces == 1
+        return self.is_expected and self.components == 1

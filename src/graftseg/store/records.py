@@ -1,19 +1,16 @@
-"""The JSON in a model folder.
-
-A record of an earlier format is one of today's whose newer fields have their defaults, in its plan and recipe too.
-So a default never changes, and a change that old files fail needs a migration.
-"""
+"""The JSON in a model folder. `migration` brings records of earlier formats up to these schemas."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from graftseg.config.base import Frozen
+from graftseg.config.base import Frozen, stored_as
 from graftseg.config.plan import Plan
-from graftseg.config.recipe import Architecture, Recipe, Source
+from graftseg.config.recipe import Recipe
+from graftseg.config.sources import Architecture, ModelSource
+from graftseg.store.adaptation import Adaptation
 from graftseg.store.priors import Prior
-from graftseg.store.signs import Adaptation
 
 FORMAT = 5
 FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
@@ -32,14 +29,14 @@ class File(Frozen):
 class Backbone(Frozen):
     """`source` describes the file, and `architecture` the first blocks of it that are used."""
 
-    source: Source
+    source: ModelSource
     architecture: Architecture
     weights: File
 
     def first(self, blocks: int | None) -> Self:
         """The same backbone, cut off after this many blocks if it has more."""
         count = min(blocks or self.architecture.blocks, self.architecture.blocks)
-        return self.model_copy(update={"architecture": self.architecture.model_copy(update={"blocks": count})})
+        return self.replace(architecture=self.architecture.replace(blocks=count))
 
 
 class Structure(Frozen):
@@ -48,14 +45,17 @@ class Structure(Frozen):
     One that `overlaps` shared voxels there with a structure that is neither around it nor inside it.
     """
 
+    model_config = stored_as(single_component="single_piece", is_auxiliary="is_guide")
+
     name: str
     value: int
     data_value: int
-    single_piece: bool
+    single_component: bool
     data_colour: str | None = None
     overlaps: bool = False
-    is_guide: bool = False
+    is_auxiliary: bool = False
     prior: Prior | None = None
+    is_labelled: bool = True
 
     @property
     def mark(self) -> int | str:
@@ -63,8 +63,8 @@ class Structure(Frozen):
 
 
 class Range(Frozen):
-    low: float
-    high: float
+    low: PositiveFloat
+    high: PositiveFloat
 
 
 class Limits(Frozen):
@@ -76,7 +76,7 @@ class Limits(Frozen):
     """
 
     encoder: Backbone
-    threshold: float
+    threshold: PositiveFloat
     hounsfield: bool | None
     colour: bool | None
     sizes_mm: dict[Size, Range]
@@ -130,7 +130,7 @@ class Expert(Frozen):
     """`parents` maps a structure to the one that it lies in; either may be an earlier expert's.
 
     `hosts` has, for a structure that lies now in one earlier structure and now in another, all of those.
-    `guides` are earlier experts' structures that this one finds only to look inside them. With a gate in its
+    `auxiliaries` are earlier experts' structures that this one finds only to look inside them. With a gate in its
     recipe, `stacks_on` are the experts with which it shares a pass. `prototypes` holds class means of its
     decoder's features (1 + heads, examples, width), the background's first. Zeros fill the unused places.
     `licence` has the terms under which it was imported. `doubtful` are the structures that it was not shown to have
@@ -140,12 +140,14 @@ class Expert(Frozen):
     its distance, times `takeover_margin`, is the shorter one.
     """
 
+    model_config = stored_as(auxiliaries="guides")
+
     format: Literal[1, 2, 3, 4, 5] = 5
     name: str
     family: str
     stacks_on: tuple[str, ...]
     replaces: str | None
-    structures: tuple[Structure, ...]
+    structures: Annotated[tuple[Structure, ...], Field(min_length=1)]
     parents: dict[str, str]
     recipe: Recipe
     plan: Plan
@@ -153,29 +155,24 @@ class Expert(Frozen):
     weights: File
     acceptance: Acceptance
     training: Training
-    guides: tuple[Structure, ...] = ()
+    auxiliaries: tuple[Structure, ...] = ()
     hosts: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     prototypes: File | None = None
     adaptation: Adaptation | None = None
     licence: str | None = None
     doubtful: tuple[str, ...] = ()
     succeeds: bool = False
-    takeover_margin: PositiveFloat = 0.8
-
-    def revised(self, **changes: object) -> Self:
-        """A record to be written anew. It will have all of today's fields, and so today's format."""
-        return self.model_copy(update={"format": FORMAT, **changes})
+    takeover_margin: PositiveFloat = 1.0
 
     @property
     def heads(self) -> tuple[Structure, ...]:
         """What its network puts out."""
-        return *self.structures, *self.guides
+        return *self.structures, *self.auxiliaries
 
     @property
     def learned(self) -> set[str]:
-        """Its structures' names, less any that its data declared and never labelled, which alone lack a prior."""
-        has_priors = any(structure.prior for structure in self.structures)
-        return {structure.name for structure in self.structures if structure.prior or not has_priors}
+        """The names of the structures that its training data labelled."""
+        return {structure.name for structure in self.structures if structure.is_labelled}
 
     @property
     def own_files(self) -> tuple[File, ...]:
@@ -185,9 +182,9 @@ class Expert(Frozen):
     def backbones(self) -> tuple[Backbone, Backbone]:
         """Its own, and its router's encoder. Between them, they have all the blocks that their files hold."""
         own, encoder = self.backbone, self.acceptance.encoder
-        if own.source.blocks and own.source.model_copy(update={"blocks": None}) == encoder.source:
+        if own.source.blocks and own.source.replace(blocks=None) == encoder.source:
             # The router has the whole network in another file, so it does not use the last blocks of this one.
-            own = own.model_copy(update={"architecture": encoder.first(own.source.blocks).architecture})
+            own = own.replace(architecture=encoder.first(own.source.blocks).architecture)
         return own, encoder
 
     @property

@@ -3,27 +3,18 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from graftseg.runtime.errors import ModelError
+from graftseg.runtime.files import PARTIAL, replace_content
 from graftseg.store.folder import MANIFEST, Snapshot, is_model
 from graftseg.store.lock import FolderLock
-from graftseg.store.records import Expert, File, Manifest
+from graftseg.store.records import FORMAT, Expert, File, Manifest
 from graftseg.store.unused import SHELVES, unused_files
-
-_PARTIAL = ".partial"
-
-
-@dataclass(frozen=True)
-class _Draft(Snapshot):
-    staged: Mapping[str, bytes]
-
-    def read(self, file: File) -> bytes:
-        return self.staged.get(file.path) or super().read(file)
 
 
 class Writer:
@@ -43,7 +34,7 @@ class Writer:
 
     def draft(self, *experts: Expert) -> Snapshot:
         """The model as it would be with these experts, for trying them before they are committed."""
-        return _Draft(self.model.folder, self.model.manifest, (*self.model.experts, *experts), self._staged)
+        return replace(self.model, experts=(*self.model.experts, *experts), held=self._staged)
 
     def commit(self, *experts: Expert) -> None:
         """Add all of these, or none."""
@@ -57,7 +48,9 @@ class Writer:
         for stored, file in zip(self.model.experts, self.model.manifest.experts, strict=True):
             if stored == expert:
                 return file
-        return self.stage("experts", expert.name, ".json", expert.revised().model_dump_json(indent=1).encode())
+        return self.stage(
+            "experts", expert.name, ".json", expert.replace(format=FORMAT).model_dump_json(indent=1).encode()
+        )
 
     def _store(self, experts: Sequence[Expert]) -> list[Path]:
         manifest, folder = Manifest(experts=tuple(map(self._record, experts))), self.model.folder
@@ -107,7 +100,7 @@ class Writer:
         except BaseException:
             with suppress(OSError, ModelError):
                 if self._is_unchanged():
-                    _delete([folder / _PARTIAL, *new], folder)
+                    _delete(new, folder)
             raise
 
 
@@ -131,6 +124,11 @@ def writing(folder: Path) -> Iterator[Writer]:
                 path.rmdir()
 
 
+def preview_writer(folder: Path) -> Writer:
+    """Return a writer for a dry run, which can stage files. It takes no lock, and creates no folder."""
+    return Writer(_current(folder), FolderLock(folder))
+
+
 def _current(folder: Path) -> Snapshot:
     return Snapshot.open(folder) if is_model(folder) else Snapshot(folder, Manifest(), ())
 
@@ -148,11 +146,7 @@ def _write(folder: Path, path: str, content: bytes) -> None:
     """Whole or not at all, and on the disk before it returns, so that a power cut keeps the order."""
     target = folder / path
     target.parent.mkdir(exist_ok=True)
-    with (folder / _PARTIAL).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    (folder / _PARTIAL).replace(target)
+    replace_content(content, target, folder / PARTIAL)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(target.parent, os.O_RDONLY)
         try:

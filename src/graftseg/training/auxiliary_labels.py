@@ -4,35 +4,38 @@ The family draws the organ on the new scans, and the new expert learns it from t
 out. It can then look inside the organ as if both had been labelled, and needs no other expert to predict.
 """
 
-import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
-from graftseg.config.budget import Budget
-from graftseg.networks.cache import Library
-from graftseg.routing.placement import Placement
+from graftseg.config.budget import Allowance, Budget
+from graftseg.datasets import Case
+from graftseg.inference.segmenting import LoadedExpert
 from graftseg.routing.router import Match
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, Structure
-from graftseg.transforms.label_codes import Coded
+from graftseg.training.hierarchy import HierarchyBuilder
+from graftseg.transforms.label_codes import EncodedLabels
 
 _BUDGET_SHARE = 0.12
 
 
-class Guides:
+class AuxiliaryLabels:
     """`verdicts` are the model's matches for some new scans: of the experts that have an organ, the nearest draws."""
 
     def __init__(
         self,
-        placement: Placement,
+        hierarchy: HierarchyBuilder,
         parents: Mapping[str, str],
         verdicts: Sequence[Sequence[Match]],
-        library: Library,
         budget: Budget,
     ) -> None:
-        self._library, self._left_s = library, budget.share_s(_BUDGET_SHARE)
+        self._hierarchy, self._allowance, placement = (
+            hierarchy,
+            Allowance(budget.share_s(_BUDGET_SHARE)),
+            hierarchy.placement,
+        )
         ratios = {each[0].expert.name: fmean(match.ratio for match in each) for each in zip(*verdicts, strict=True)}
         wanted = {parents.get(name) for name in placement.names} - set(placement.names)
         self._teachers: dict[str, tuple[Expert, Structure]] = {}
@@ -44,15 +47,21 @@ class Guides:
 
     @property
     def structures(self) -> tuple[Structure, ...]:
-        marks = {"overlaps": False, "is_guide": True}
-        return tuple(structure.model_copy(update=marks) for _, structure in self._teachers.values())
+        return tuple(structure.replace(overlaps=False, is_auxiliary=True) for _, structure in self._teachers.values())
 
-    def add(self, scan: Scan, coded: Coded, is_wanted: bool) -> Coded:
-        """The labels, with the guides after their own structures. Once the time for it is spent, those are unknown."""
-        started, is_drawn = time.monotonic(), is_wanted and self._left_s > 0
-        experts = {expert.name: expert for expert, _ in self._teachers.values() if is_drawn}
-        drawings = {name: self._library.draw(scan, expert) for name, expert in experts.items()}
-        for name, (expert, _) in self._teachers.items():
-            coded = coded.with_structure(drawings[expert.name].mask(name, expert.parents) if is_drawn else None)
-        self._left_s -= time.monotonic() - started
-        return coded
+    def add(self, case: Case, scan: Scan, labels: EncodedLabels, is_wanted: bool) -> EncodedLabels:
+        """Append the auxiliary structures to a case's labels. Once the time for that is spent, they are unknown."""
+        experts = {
+            expert.name: expert for expert, _ in self._teachers.values() if is_wanted and self._allowance.left_s > 0
+        }
+        earlier, cache = self._hierarchy.predictions, self._hierarchy.cache
+        with self._allowance.spending():
+            found = {
+                name: earlier.pop((case, name))
+                if (case, name) in earlier
+                else LoadedExpert.of(expert, cache).segment(scan)
+                for name, expert in experts.items()
+            }
+            for name, (expert, _) in self._teachers.items():
+                labels = labels.with_structure(found[expert.name].mask(name, expert.parents) if found else None)
+        return labels

@@ -1,6 +1,7 @@
 """What an interrupted `learn` or `adapt` goes on from. It holds weights and no pixels, and lies outside the model."""
 
 import hashlib
+import io
 import os
 import pickle
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,9 @@ import torch
 
 from graftseg.config.budget import Budget
 from graftseg.config.plan import Plan
-from graftseg.networks.cache import Library
+from graftseg.networks.cache import ModelCache
 from graftseg.runtime.errors import TrainingError
+from graftseg.runtime.files import PARTIAL, replace_content
 from graftseg.runtime.progress import Progress
 from graftseg.scans import Source, files_of
 
@@ -25,12 +27,12 @@ EVERY_S = 20.0
 class Checkpoint:
     """One file for each model and expert's name, private to the user. `saved` is what it held for this very job."""
 
-    def __init__(self, name: str, job: object, library: Library, progress: Progress) -> None:
+    def __init__(self, name: str, job: object, cache: ModelCache, progress: Progress) -> None:
         """`job` is all that decides the result, beside the model and the processor, with a `repr` that shows it."""
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self.path = home / "graftseg" / f"{_digest((library.model.folder.resolve(), name))[:32]}.pt"
+        self.path = home / "graftseg" / f"{_digest((cache.model.folder.resolve(), name))[:32]}.pt"
         self._job, self._progress = (
-            _digest((job, version("graftseg"), library.model.manifest, library.compute.device)),
+            _digest((job, version("graftseg"), cache.model.manifest, cache.compute.device)),
             progress,
         )
         self.saved: dict[str, Any] = {}
@@ -57,15 +59,11 @@ class Checkpoint:
         return replace(budget, started=started, minutes=self.saved["minutes"])
 
     def write(self, state: dict[str, Any]) -> None:
-        partial = self.path.with_suffix(".partial")
         try:
             if self._can_write:
                 self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                with partial.open("wb") as file:
-                    torch.save(state | {"job": self._job}, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path)
+                torch.save(state | {"job": self._job}, content := io.BytesIO())
+                replace_content(content.getvalue(), self.path, self.path.with_suffix(PARTIAL))
         except OSError, RuntimeError:
             self._can_write = False
             self._progress.say(f"{self.path.parent} cannot be written to, so an interruption would lose the training.")
@@ -81,7 +79,7 @@ class Checkpoint:
         self._remove()
 
     def _remove(self) -> None:
-        for path in (self.path, self.path.with_suffix(".partial")):
+        for path in (self.path, self.path.with_suffix(PARTIAL)):
             with suppress(OSError):
                 path.unlink()
 

@@ -1,7 +1,6 @@
 """The nesting that a new expert adds to its family."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean, median
@@ -9,21 +8,23 @@ from statistics import fmean, median
 import numpy as np
 from numpy.typing import NDArray
 
-from graftseg.config.budget import Budget
-from graftseg.datasets import Case, Labels
+from graftseg.config.budget import Allowance, Budget
+from graftseg.inference.segmenting import LoadedExpert
 from graftseg.labels.boxes import box_around
-from graftseg.labels.components import pieces
+from graftseg.labels.components import connected_components
 from graftseg.labels.hierarchy import INSIDE, OUTER_SIZE, ancestors
 from graftseg.metrics import dice
-from graftseg.networks.cache import Library
+from graftseg.networks.cache import ModelCache
 from graftseg.planning.cavities import Position, lies_as_a_cavity
-from graftseg.planning.shapes import Measured, drawn_shapes, enclosing, is_expected, main_corners
+from graftseg.planning.fingerprint import Fingerprint
+from graftseg.planning.shapes import Measured, annotated_shapes, enclosing, is_expected, main_corners
+from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.routing.placement import Placement
 from graftseg.scans import Scan
 from graftseg.store.records import family_parents
-from graftseg.training.reading import Reader
-from graftseg.transforms.label_codes import Coded
-from graftseg.transforms.preprocessing import misfit
+from graftseg.training.cases import Cases
+from graftseg.transforms.label_codes import EncodedLabels
+from graftseg.transforms.preprocessing import incompatibility
 
 # How many cases are compared: for any new structure, for one that lies in an old one, and for one in several.
 _CASES, _CASES_IF_INSIDE, _CASES_IF_SPREAD = 3, 8, 40
@@ -35,11 +36,12 @@ _CAVITY_WIDTH = 0.2  # less than in one label map, since labels of the wall alon
 _FILLS_A_HOLE = 0.25
 
 
-class Kinship:
+class HierarchyBuilder:
     """Compares new labels with what the family predicts on the same scans, for a share of the budget."""
 
-    def __init__(self, placement: Placement, library: Library, budget: Budget) -> None:
-        self.placement, self.library, self._left_s = placement, library, budget.share_s(_BUDGET_SHARE)
+    def __init__(self, placement: Placement, cache: ModelCache, budget: Budget) -> None:
+        self.placement, self.cache, self._allowance = placement, cache, Allowance(budget.share_s(_BUDGET_SHARE))
+        self.predictions: dict[tuple[Hashable, str], Segmentation] = {}  # a few, which auxiliary labels can reuse
         new = [name for name in placement.names if name not in placement.known and placement.relatives]
         self._compared: dict[str, set[Hashable]] = {name: set() for name in new}
         self._inside: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -50,20 +52,16 @@ class Kinship:
             structure.name for structure in old if structure.prior and not structure.prior.is_expected
         }
 
-    def look(self, reader: Reader, measured: Mapping[Case, Measured]) -> None:
-        """Compare typical cases of each new structure, before the rest are read."""
-
-        def visit(case: Case, scan: Scan, labels: Labels) -> None:
-            self.add(case, scan, Coded.of(labels, reader.dataset.structures))
-
+    def compare_typical_cases(self, cases: Cases, prints: Sequence[Fingerprint]) -> None:
+        """Compare typical cases of each new structure with the family's predictions, before the rest are read."""
         for index, name in enumerate(self.placement.names):
-            if name in self._compared and not is_expected(drawn_shapes(list(measured.values()), index)):
+            if name in self._compared and not is_expected(annotated_shapes(prints, index)):
                 self._often_absent.add(name)
-            sizes = {case: shape.voxels for case, each in measured.items() if (shape := each.shapes[index])}
+            sizes = {each.case: shape.voxels for each in prints if (shape := each.shapes[index])}
             # A speck may be missed by chance, and an organ's outline is lost around a giant.
             for case in sorted(sizes, key=lambda case: abs(math.log(sizes[case] / median(sizes.values())))):
                 if self._wants(name, case):
-                    reader.read([case], visit, lambda: False)
+                    cases.read([case], self.add)
 
     @property
     def wants_more(self) -> bool:
@@ -71,7 +69,7 @@ class Kinship:
 
     def _wants(self, name: str, case: Hashable) -> bool:
         seen = self._compared.get(name)
-        if seen is None or case in seen or (seen and self._left_s <= 0):
+        if seen is None or case in seen or (seen and self._allowance.left_s <= 0):
             return False
         return len(seen) < (_CASES, _CASES_IF_INSIDE, _CASES_IF_SPREAD)[min(len(self._holders(name)), 2)]
 
@@ -101,21 +99,23 @@ class Kinship:
             name: tuple(found) for name, found in holders.items() if len(found) > 1 and sum(found.values()) >= _HOSTED
         }
 
-    def add(self, case: Hashable, scan: Scan, coded: Coded) -> None:
-        started = time.monotonic()
-        columns = zip(self.placement.names, coded.table.T, strict=True)
-        new = {name: column for name, column in columns if column.any() and self._wants(name, case)}
-        masks = {name: column[coded.codes] for name, column in new.items()}
-        for expert in self.placement.relatives if new else ():
+    def add(self, case: Hashable, scan: Scan, labels: EncodedLabels | None) -> None:
+        """Compare one case's labels with the family's predictions, if more cases are wanted."""
+        assert labels
+        columns = zip(self.placement.names, labels.table.T, strict=True)
+        masks = {name: column[labels.codes] for name, column in columns if column.any() and self._wants(name, case)}
+        for expert in self.placement.relatives if masks else ():
             old = [(i, s.name) for i, s in enumerate(expert.structures, 1) if s.name not in self.placement.names]
-            if not old or misfit(scan, expert.plan.view):
+            if not old or incompatibility(scan, expert.plan.preprocessing):
                 continue
-            predicted = self.library.draw(scan, expert).indices
-            for index, old_name in old:
-                self._compare(old_name, predicted == index, masks)
-        for name in new:
+            with self._allowance.spending():
+                predicted = LoadedExpert.of(expert, self.cache).segment(scan)
+                for index, old_name in old:
+                    self._compare(old_name, predicted.indices == index, masks)
+            if len(self.predictions) < _CASES_IF_INSIDE:
+                self.predictions[case, expert.name] = predicted
+        for name in masks:
             self._compared[name].add(case)
-        self._left_s -= time.monotonic() - started
 
     def _compare(self, old_name: str, old: NDArray[np.bool_], new: Mapping[str, NDArray[np.bool_]]) -> None:
         for name, mask in new.items() if old.any() else ():
@@ -128,7 +128,9 @@ class Kinship:
         share = share_inside(inner, outer)
         self._inside[pair].append(share)
         if share and 2 * outer[inner].mean() < share:
-            self._in_a_hole[pair].append(Position.of(*(main_corners(*pieces(mask)) for mask in (inner, outer))))
+            self._in_a_hole[pair].append(
+                Position.of(*(main_corners(*connected_components(mask)) for mask in (inner, outer)))
+            )
 
     def notes(self, parents: Mapping[str, str]) -> list[str]:
         around = {inner: (outer,) for inner, outer in parents.items()} | self.hosts()

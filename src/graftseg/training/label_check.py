@@ -35,12 +35,12 @@ class LabelCheck:
 
     @classmethod
     def of(cls, cache: SliceCache, entries: Sequence[Entry]) -> LabelCheck:
-        cases = [entry for entry in entries if entry.places][:_MOST_CASES]
+        cases = [entry for entry in entries if entry.foreground][:_MOST_CASES]
         if len(cases) < _LEAST_CASES:
             return cls(True, 0)
         alignments, overlaps = [], []
         for number, entry in enumerate(cases):
-            depth = (np.median(np.concatenate(list(entry.places.values()))[:, 0]) + 0.5) / entry.slicing.count
+            depth = (np.median(np.concatenate(list(entry.foreground.values()))[:, 0]) + 0.5) / entry.slicing.count
             scale = min(_MOST_SIDE_PX / max(entry.size_px), 1)
             size = [max(round(side * scale), 2) for side in entry.size_px]
             turn = (cases[number:] + cases[:number])[: 1 + _CONTROLS]
@@ -85,7 +85,7 @@ class LabelCheck:
 def _slice(cache: SliceCache, entry: Entry, depth: float, size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The channels, and each structure's soft mask, at this share of the scan's length."""
     planes, codes = cache.read(entry, int(depth * entry.slicing.count), *(slice(0, side) for side in entry.size_px))
-    channels = planes.reshape(cache.view.channels, -1, *entry.size_px)
+    channels = planes.reshape(cache.preprocessing.channels, -1, *entry.size_px)
     maps = channels[:, channels.shape[1] // 2], entry.table.T[:, codes[len(codes) // 2]]
     image, masks = (
         F.interpolate(torch.from_numpy(each.astype(np.float32))[None], size, mode="bilinear", antialias=True)[0]

@@ -8,7 +8,7 @@ from statistics import fmean
 from graftseg.config.budget import Budget
 from graftseg.runtime.errors import TrainingError
 from graftseg.store.records import CurvePoint
-from graftseg.training.objectives import Objective
+from graftseg.training.objective import Objective
 from graftseg.training.optimizers import Optimizer
 from graftseg.training.parallel import Norm, shared_loss
 
@@ -17,7 +17,7 @@ _STEPS_BETWEEN = 40  # so that validation stays a small part of a short run
 
 
 @dataclass
-class Course:
+class TrainingState:
     """How far training has come. `done` is the share of the work, and `losses` are those since the curve's end.
 
     `scores` are the step at which held-out cases were scored, their number, and each structure's Dice.
@@ -38,43 +38,43 @@ class Course:
 def train(
     objective: Objective,
     optimizer: Optimizer,
-    course: Course,
+    state: TrainingState,
     budget: Budget,
     reserve_s: Callable[[], float],
     before_step: Callable[[], None],
     after_step: Callable[[], None],
 ) -> None:
-    """Go on with the `course` until the steps are done, or until only `reserve_s()` of the budget is left.
+    """Go on with the `state` until the steps are done, or until only `reserve_s()` of the budget is left.
 
     The schedule follows the share of the work that is done, so it fits the time on any machine. The last
     weights are the result: the rate ends at zero, and a few held-out cases could not pick better ones.
     """
-    network, curve, losses = objective.network, course.curve, course.losses
+    network, curve, losses = objective.network, state.curve, state.losses
     norms = [module for module in network.modules() if isinstance(module, Norm)]
-    began_s, before, team = budget.elapsed_s, course.done, objective.compute.team
-    loss_at = shared_loss(objective) if team.size > 1 else objective.loss
-    while course.done < 1:
+    began_s, before, processes = budget.elapsed_s, state.done, objective.compute.processes
+    loss_at = shared_loss(objective) if processes.size > 1 else objective.loss
+    while state.done < 1:
         before_step()
         network.train()
         for norm in norms:  # quick to follow at first, and a long average once the weights settle
-            norm.momentum = max(4 / (course.step + 4), 0.02)
-        loss = loss_at(course.done)
+            norm.momentum = max(4 / (state.step + 4), 0.02)
+        loss = loss_at(state.done)
         loss.backward()
-        optimizer.step(course.done)
-        course.step += 1
+        optimizer.step(state.done)
+        state.step += 1
         spent_s, left_s = budget.elapsed_s - began_s, max(budget.left_s - reserve_s(), 0)
-        done = course.step / budget.steps if budget.steps else 1 - (1 - before) * left_s / (spent_s + left_s)
-        reports = team.everyones((done, loss.item()))
-        course.done = reports[0][0]  # the leader's clock is everyone's
+        done = state.step / budget.steps if budget.steps else 1 - (1 - before) * left_s / (spent_s + left_s)
+        reports = processes.all_gather((done, loss.item()))
+        state.done = reports[0][0]  # the leader's clock is everyone's
         losses.append(fmean(own for _, own in reports))
         if not math.isfinite(losses[-1]):
             raise TrainingError(
-                f"Training diverged at step {course.step}, and nothing was stored. Lower the recipe's rates."
+                f"Training diverged at step {state.step}, and nothing was stored. Lower the recipe's rates."
             )
-        is_due = course.done >= (len(curve) + 1) / _VALIDATIONS and len(losses) >= _STEPS_BETWEEN * bool(curve)
-        if course.done >= 1 or is_due:
+        is_due = state.done >= (len(curve) + 1) / _VALIDATIONS and len(losses) >= _STEPS_BETWEEN * bool(curve)
+        if state.done >= 1 or is_due:
             network.eval()
             dice = objective.validate()
-            curve.append(CurvePoint(step=course.step, seconds=budget.elapsed_s, loss=fmean(losses), crop_dice=dice))
+            curve.append(CurvePoint(step=state.step, seconds=budget.elapsed_s, loss=fmean(losses), crop_dice=dice))
             losses.clear()
         after_step()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graftseg.config.recipe import Schedule
+from graftseg.config.training import Schedule
 
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -71,7 +71,9 @@ class Optimizer:
                 rate = (
                     schedule.update_rate if "backbone." in name or name.startswith("gate.") else schedule.learning_rate
                 )
-                self.groups[rate, weight.ndim > 1 and not name.endswith("colours"), weight.shape].append(weight)
+                self.groups[rate, weight.ndim > 1 and not name.endswith("channel_projection"), weight.shape].append(
+                    weight
+                )
         self.rules: list[AdamW | Muon] = [
             AdamW(0.999) if schedule.optimizer == "adamw" else Muon() if is_matrix else AdamW(0.99)
             for _, is_matrix, _ in self.groups

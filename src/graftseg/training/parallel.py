@@ -2,13 +2,13 @@
 
 import functools
 import warnings
-from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from graftseg.training.objectives import Objective
+from graftseg.training.losses.distributed import mean_over_processes
+from graftseg.training.objective import Objective
 
 Norm = nn.BatchNorm2d | nn.BatchNorm3d
 
@@ -24,11 +24,6 @@ def shared_loss(objective: Objective) -> nn.Module:
         return DistributedDataParallel(loss, broadcast_buffers=False)
 
 
-def team_mean(own: Tensor) -> Tensor:
-    """Over the members, with its gradient."""
-    return _TeamMean.apply(own)  # type: ignore[no-any-return]
-
-
 class _Loss(nn.Module):
     def __init__(self, objective: Objective) -> None:
         super().__init__()
@@ -38,25 +33,13 @@ class _Loss(nn.Module):
         return self._loss(done)
 
 
-class _TeamMean(torch.autograd.Function):
-    @staticmethod
-    def forward(_: Any, own: Tensor) -> Tensor:
-        mean = own / distributed.get_world_size()
-        distributed.all_reduce(mean)
-        return mean
-
-    @staticmethod
-    def backward(_: Any, *gradients: Tensor) -> Tensor:
-        return _TeamMean.forward(None, gradients[0])
-
-
 def _normed_together(norm: Norm, x: Tensor) -> Tensor:
     if not norm.training:
         return type(norm).forward(norm, x)
     assert norm.running_mean is not None and norm.running_var is not None and norm.momentum
     last = x.movedim(1, -1)
     rows = last.reshape(-1, x.shape[1]).float()
-    mean, square = team_mean(torch.stack([rows.mean(0), rows.square().mean(0)]))
+    mean, square = mean_over_processes(torch.stack([rows.mean(0), rows.square().mean(0)]))
     variance = (square - mean.square()).clamp(min=0)
     norm.running_mean.lerp_(mean.detach(), norm.momentum)
     norm.running_var.lerp_(variance.detach(), norm.momentum)

@@ -1,4 +1,4 @@
-"""The two passes over the data before training: a first look for the plan, then the cache."""
+"""The two passes over the cases before training: a few for the fingerprint, and then all into the slice cache."""
 
 import math
 from collections.abc import Callable
@@ -7,31 +7,26 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from graftseg.config.budget import Budget
-from graftseg.datasets import Case, Labels
+from graftseg.config.preprocessing import Preprocessing
+from graftseg.datasets import Case
 from graftseg.planning.fingerprint import Fingerprint
 from graftseg.planning.shapes import Measured, measure
+from graftseg.routing.calibration import Calibration
 from graftseg.runtime.errors import DataError, GraftsegError
 from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan
-from graftseg.training.reading import Reader
-from graftseg.transforms.label_codes import Coded
-from graftseg.transforms.preprocessing import misfit
+from graftseg.training.cases import Cases, LabelledCases
+from graftseg.transforms.label_codes import EncodedLabels
+from graftseg.transforms.preprocessing import Slicing, cropped, incompatibility
 from graftseg.transforms.slice_cache import Entry, SliceCache
 from graftseg.transforms.synthetic_images import synthetic_examples
 
-_FIRST_LOOK_CASES = 32
-_MEASURED_CASES = 200
-_LEAST_CASES = 5
-_MOST_SYNTHETIC, _MOST_ROUNDS, _WITH_COPY = 500, 4, 0.6
-# Shares of the budget: what each pass may take, and the point after which training is not worth starting.
-_FIRST_LOOK_SHARE = 0.06
-_READING_SHARE = 0.25
-_TOO_LATE_SHARE = 0.9
+_TOO_LATE_SHARE = 0.9  # of the budget, after which training is not worth starting
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """`spare` are the `held_out` cases that teach once they have been scored. `synthetic` are made from the others."""
+    """Cached cases. `spare` are those of the `held_out` that are trained on once they have been scored."""
 
     cache: SliceCache
     training: list[Entry] = field(default_factory=list)
@@ -41,83 +36,96 @@ class Prepared:
     measured: list[Measured] = field(default_factory=list)
 
 
-def first_look(
-    reader: Reader, budget: Budget, also: Callable[[Case, Scan], None] = lambda *_: None
-) -> dict[Case, Fingerprint]:
-    """A few training cases' fingerprints. Each of those cases is shown to `also`."""
-    prints: dict[Case, Fingerprint] = {}
-    until_s = budget.elapsed_s + budget.share_s(_FIRST_LOOK_SHARE)
+def fingerprint(
+    cases: Cases, budget: Budget, progress: Progress, observe: Callable[[Case, Scan], None] = lambda *_: None
+) -> list[Fingerprint]:
+    """Fingerprint a few training cases, of which at least one has a label if any has. `observe` sees each of them."""
+    prints: list[Fingerprint] = []
+    settings, is_late = cases.settings, budget.deadline(cases.settings.fingerprint_share)
 
-    def visit(case: Case, scan: Scan, labels: Labels) -> None:
-        each = Fingerprint.of(scan, labels, reader.dataset.structures)
-        if len(prints) < _FIRST_LOOK_CASES or any(each.shapes):
-            prints[case] = each
-            also(case, scan)
+    def visit(case: Case, scan: Scan, labels: EncodedLabels | None) -> None:
+        progress.stop_if_cancelled()
+        each = Fingerprint.of(case, scan, labels)
+        if len(prints) < settings.fingerprint_cases or any(each.shapes):
+            prints.append(each)
+            observe(case, scan)
 
     def enough() -> bool:
-        least = _LEAST_CASES if budget.elapsed_s > until_s else _FIRST_LOOK_CASES
-        return len(prints) >= least and any(any(each.shapes) for each in prints.values())
+        least = min(settings.fingerprint_cases, settings.least_cases if is_late() else math.inf)
+        return len(prints) >= least and any(any(each.shapes) or not each.shapes for each in prints)
 
-    reader.read(reader.training_cases, visit, enough)
+    cases.read(cases.training_cases, visit, enough)
     return prints
 
 
 def prepare(
-    reader: Reader,
+    cases: Cases,
     cache: SliceCache,
+    heads: int,
     budget: Budget,
     progress: Progress,
-    study: Callable[[Case, Scan, Coded], Coded] = lambda case, scan, coded: coded,
-    on_negative: Callable[[Scan, str], None] = lambda scan, patient: None,
+    calibration: Calibration | None,
+    add_labels: Callable[[Case, Scan, EncodedLabels], EncodedLabels] = lambda case, scan, labels: labels,
 ) -> Prepared:
     """Cache every case, or as many as leave most of the budget for training.
 
-    `study` may add to a case's labels. `on_negative` is shown each negative example, with its patient.
+    A case without labels is cached with all of its `heads` unknown. Any `calibration` is shown the training scans.
     """
-    prepared, rng = Prepared(cache), np.random.default_rng(0)
-    rounds = min(math.ceil(_MOST_SYNTHETIC / (1 + _WITH_COPY) / len(reader.cases)), _MOST_ROUNDS)
-    until_s = budget.elapsed_s + budget.share_s(_READING_SHARE)
+    prepared, settings, rng = Prepared(cache), cases.settings, np.random.default_rng(0)
+    per_case = settings.synthetic_images / (1 + settings.second_lesion_share) / len(cases.cases)
+    rounds, is_late = min(math.ceil(per_case), settings.synthetic_rounds), budget.deadline(settings.reading_share)
+    read: set[Case] = set()
 
-    def count() -> int:
-        return len(prepared.training) + len(prepared.held_out)
+    def add_synthetic(case: Case, scan: Scan, labels: EncodedLabels) -> None:
+        for image, own in synthetic_examples(scan, labels, rng, with_copy=rng.random() < settings.second_lesion_share):
+            prepared.synthetic.append(replace(cache.add(image, own), is_synthetic=True))
+            if calibration and not prepared.synthetic[-1].foreground:
+                calibration.add_part(image, case.patient)
 
-    def visit(case: Case, scan: Scan, labels: Labels) -> None:
-        if reason := misfit(scan, cache.view):
+    def visit(case: Case, scan: Scan, labels: EncodedLabels | None) -> None:
+        if reason := incompatibility(scan, cache.preprocessing):
             raise DataError(f"does not fit the plan made from the other cases: {reason}.")
-        coded = study(case, scan, Coded.of(labels, reader.dataset.structures))
-        entry = cache.add(scan, coded)
-        if case in reader.held_out:
+        if calibration and cases.is_trained_on(case):
+            calibration.add(case, scan, case.patient)
+        scan = scan if labels else _thinned(scan, cache.preprocessing, settings.unlabelled_step_px)
+        labels = add_labels(case, scan, labels) if labels else EncodedLabels.unknown(scan.geometry.shape, heads)
+        entry = cache.add(scan, labels)
+        if case in cases.held_out:
             prepared.held_out[case] = entry
+            prepared.spare.extend([entry] * cases.is_trained_on(case))
         else:
             prepared.training.append(entry)
-            for _ in range(rounds * (len(prepared.synthetic) < _MOST_SYNTHETIC)):
-                for example, own in synthetic_examples(scan, coded, rng, with_copy=rng.random() < _WITH_COPY):
-                    prepared.synthetic.append(replace(cache.add(example, own), is_synthetic=True))
-                    if not prepared.synthetic[-1].places:
-                        on_negative(example, case.patient)
-        if reader.teaches(case):
-            prepared.spare.extend([entry] * (case in reader.held_out))
-            if entry.places and len(prepared.measured) < _MEASURED_CASES:
-                prepared.measured.append(Measured(scan.geometry, measure(coded, scan.geometry.spacing_mm), coded.drawn))
-        update(count() / len(reader.cases), f"{count()} of {len(reader.cases)} cases")
+            for _ in range(rounds * (len(prepared.synthetic) < settings.synthetic_images)):
+                add_synthetic(case, scan, labels)
+        if cases.is_trained_on(case) and entry.foreground and len(prepared.measured) < settings.measured_cases:
+            prepared.measured.append(
+                Measured(scan.geometry, measure(labels, scan.geometry.spacing_mm), labels.annotated)
+            )
+        read.add(case)
+        update(len(read) / len(cases.cases), f"{len(read)} of {len(cases.cases)} {noun}")
 
     def enough() -> bool:
-        is_late = budget.elapsed_s > until_s
-        return (is_late or cache.is_full) and count() >= max(_LEAST_CASES, reader.needed) and bool(prepared.measured)
+        has_least = len(read) >= max(settings.least_cases, cases.needed) and (prepared.measured or not is_labelled)
+        return bool(has_least) and (is_late() or cache.is_full)
 
-    with progress.task("Reading") as update:
-        reader.read(reader.cases, visit, enough)
-    after_reading(count(), len(reader.cases), cache, budget, progress)
-    return prepared
-
-
-def after_reading(count: int, total: int, cache: SliceCache, budget: Budget, progress: Progress) -> None:
-    """Stop if no time is left, and say so if cases were left unread."""
+    is_labelled = isinstance(cases, LabelledCases)
+    title, noun = ("Reading", "cases") if is_labelled else ("Reading the target", "scans")
+    with progress.task(title) as update:
+        cases.read(cases.cases, visit, enough)
     if budget.elapsed_s > budget.share_s(_TOO_LATE_SHARE):
         raise GraftsegError(
             f"Starting up and reading the data took {budget.elapsed_s:.0f} s, which leaves no time to train. "
             "Give more --minutes."
         )
-    if count < total:
+    if len(read) < len(cases.cases):
         remedy = "A TMPDIR with more room" if cache.is_full else "More --minutes"
-        progress.say(f"Training on {count} of {total} cases. {remedy} would use the rest.")
+        progress.say(f"Training on {len(read)} of {len(cases.cases)} cases. {remedy} would use the rest.")
+    return prepared
+
+
+def _thinned(scan: Scan, preprocessing: Preprocessing, step_px: float) -> Scan:
+    """Leave out slices that are closer together than the network's context, since the teacher labels every slice."""
+    slicing = Slicing.of(scan, preprocessing)
+    step_mm = min((mm for mm in preprocessing.context_mm if mm > 0), default=step_px * (preprocessing.pixel_mm or 0))
+    step = max(int(step_mm / slicing.gap_mm), 1)
+    return cropped(scan, [slice(None, None, step if axis == slicing.axis else 1) for axis in range(3)])

@@ -2,19 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import fmean
 
 import numpy as np
 from torch import Tensor
 
-from graftseg.config.budget import Budget
 from graftseg.datasets import Case, Dataset
 from graftseg.evaluation.pairs import NamedMap, Prediction, mask_pairs
-from graftseg.inference.segmenting import segment
 from graftseg.metrics import dice
-from graftseg.store.records import Structure
-from graftseg.training.fitting import Blueprint
+from graftseg.training.fitting import TrainingConfig
 from graftseg.transforms.slice_cache import Entry
 
 _MOST_CASES = 40
@@ -25,23 +22,14 @@ _VOXEL_PASS_S = 5e-9
 class Validation:
     """As many held-out cases as fit in a small share of the budget."""
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        held_out: Mapping[Case, Entry],
-        heads: Sequence[Structure],
-        blueprint: Blueprint,
-        budget: Budget,
-    ) -> None:
-        """`heads` are the data's structures, then any guides."""
-        self.dataset, self.heads, self.blueprint, self.budget = dataset, heads, blueprint, budget
-        self.view, self.held_out = blueprint.plan.view, list(held_out.values())
+    def __init__(self, dataset: Dataset, held_out: Mapping[Case, Entry], config: TrainingConfig) -> None:
+        self.dataset, self.config, self.budget, self.held_out = dataset, config, config.budget, list(held_out.values())
         self._entries = dict(list(held_out.items())[:_MOST_CASES])
 
     def _cost_s(self, entry: Entry, seconds_per_px: float) -> float:
         """The network's time, and a generous figure for reading, drawing and scoring on the scan's own grid."""
-        network_s = math.prod(entry.slicing.extent_px) * len(self.view.flips) * seconds_per_px
-        passes = 4 * self.view.channels + len(self.dataset.structures)
+        network_s = math.prod(entry.slicing.extent_px) * len(self.config.plan.inference.flips) * seconds_per_px
+        passes = 4 * self.config.plan.preprocessing.channels + len(self.dataset.structures)
         return entry.slicing.count * (network_s + math.prod(entry.slicing.native_px) * passes * _VOXEL_PASS_S)
 
     def reserve_s(self, seconds_per_px: float) -> float:
@@ -51,19 +39,19 @@ class Validation:
 
     def run(self, weights: Mapping[str, Tensor], seconds_per_px: float) -> tuple[int, dict[str, float]]:
         """The number of cases scored, and each structure's mean Dice over those that hold it."""
-        dataset, names, parents = self.dataset, self.blueprint.names, self.blueprint.parents
+        dataset, names, parents = self.dataset, self.config.names, self.config.parents
         # The costs are generous, so even a case that is dearer than the share gets its turn while there is time.
         until_s = self.budget.elapsed_s + min(self.budget.share_s(2 * _BUDGET_SHARE), self.budget.left_s)
-        network = self.blueprint.frozen(weights)
+        expert = self.config.loaded(weights)
         scores: dict[str, list[float]] = defaultdict(list)
         done = 0
         for case, entry in self._entries.items():
             if self.budget.elapsed_s + self._cost_s(entry, seconds_per_px) > until_s:
                 break
             scan, labels = dataset.load(case)
-            drawing = segment(scan, network, self.view, self.heads, parents, self.blueprint.compute)
-            overlaps = {names.index(name) + 1: drawing.mask(name, parents) for name in drawing.layers}
-            predicted_map = NamedMap(drawing.indices, dict(enumerate(names, 1)), parents)
+            segmentation = expert.segment(scan)
+            overlaps = {names.index(name) + 1: segmentation.mask(name, parents) for name in segmentation.layers}
+            predicted_map = NamedMap(segmentation.indices, dict(enumerate(names, 1)), parents)
             prediction = Prediction.of(predicted_map, dataset.structures, names[: len(dataset.structures)], overlaps)
             for index, predicted, reference in mask_pairs(prediction, labels, dataset.structures):
                 if reference.any():

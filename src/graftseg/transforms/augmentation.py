@@ -10,28 +10,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.plan import Augmentation
+from graftseg.config.augmentation import Augmentation
 
 WARP_REACH = 2.5
 """No point moves by more than this many times `warp_px`."""
 
 _TEST_GAMMA = 0.75
 
-NONE = Augmentation(rotation_deg=0, zoom=0, mirror=False, tone=0)
+NONE = Augmentation(rotation_deg=0, zoom=0, mirror=False, intensity=0)
 
 
-def draw_pose(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.float64]:
+def random_affine(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.float64]:
     """The 2 x 2 matrix that takes a step (x, y) in the crop to a step in the slice."""
     angle = math.radians(rng.uniform(-1, 1) * strength.rotation_deg)
     scales = np.exp(strength.zoom * (rng.uniform(-1, 1) + rng.uniform(-0.4, 0.4, 2)))
     if strength.mirror and rng.random() < 0.5:
         scales[0] *= -1
     turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-    pose: NDArray[np.float64] = turn * scales
-    return pose
+    affine: NDArray[np.float64] = turn * scales
+    return affine
 
 
-def draw_warp(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.float32]:
+def random_warp(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.float32]:
     """The knots (2, 5, 5) of a smooth displacement. Often there is none."""
     is_warped = strength.warp_px and rng.random() <= 0.6
     return rng.standard_normal((2, 5, 5), np.float32) if is_warped else np.zeros((2, 5, 5), np.float32)
@@ -44,7 +44,7 @@ def warps(knots: Tensor, strength: Augmentation, side_px: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Tone:
+class IntensityChange:
     """`shifts` has one value per channel, and `noise` is a standard deviation."""
 
     gamma: float
@@ -54,10 +54,10 @@ class Tone:
     noise_seed: int
 
     @classmethod
-    def draw(cls, strength: Augmentation, channels: int, rng: np.random.Generator) -> Tone:
-        gamma, contrast, shift = rng.uniform(-1, 1, 3) * strength.tone * (0.35, 0.25, 0.25)
-        tints = rng.normal(0, 0.1 * strength.tone * (channels > 1), channels)
-        noise = rng.uniform(0, 0.12) * strength.tone if rng.random() < 0.15 else 0
+    def draw(cls, strength: Augmentation, channels: int, rng: np.random.Generator) -> IntensityChange:
+        gamma, contrast, shift = rng.uniform(-1, 1, 3) * strength.intensity * (0.35, 0.25, 0.25)
+        tints = rng.normal(0, 0.1 * strength.intensity * (channels > 1), channels)
+        noise = rng.uniform(0, 0.12) * strength.intensity if rng.random() < 0.15 else 0
         return cls(math.exp(gamma), math.exp(contrast), shift + tints, noise, int(rng.integers(2**63)))
 
 
@@ -70,9 +70,11 @@ def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
     return darkest + span * ((values - darkest).clamp(min=0) / span) ** _TEST_GAMMA
 
 
-def toned(planes: Tensor, tones: Sequence[Tone]) -> Tensor:
+def change_intensity(planes: Tensor, changes: Sequence[IntensityChange]) -> Tensor:
     """(crops, planes, h, w), with each channel's slices side by side, and a tone for each crop."""
-    numbers = np.array([(tone.gamma, tone.contrast, tone.noise, *tone.shifts) for tone in tones])
+    numbers = np.array(
+        [(intensity.gamma, intensity.contrast, intensity.noise, *intensity.shifts) for intensity in changes]
+    )
     gamma, contrast, noise, shifts = torch.from_numpy(numbers).to(planes)[..., None].tensor_split((1, 2, 3), 1)
     channels = planes.reshape(*shifts.shape[:2], -1)
     low, high = channels.aminmax(dim=2, keepdim=True)
@@ -80,7 +82,7 @@ def toned(planes: Tensor, tones: Sequence[Tone]) -> Tensor:
     # A power by way of the logarithm has vector instructions, which `pow` lacks for a tensor of exponents.
     curved = ((channels - low) / span).clamp_(min=1e-12).log_().mul_(gamma).exp_().mul_(span).add_(low)
     curved.mul_(contrast).add_(shifts)
-    if any(tone.noise for tone in tones):
-        generator = torch.Generator(curved.device).manual_seed(tones[0].noise_seed)
+    if any(intensity.noise for intensity in changes):
+        generator = torch.Generator(curved.device).manual_seed(changes[0].noise_seed)
         curved.addcmul_(torch.empty_like(curved).normal_(generator=generator), noise)
     return curved.view_as(planes)

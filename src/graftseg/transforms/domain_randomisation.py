@@ -14,7 +14,7 @@ _LIMIT = 4.0
 
 
 @dataclass(frozen=True)
-class Style:
+class DomainRandomisation:
     """How far looks may stray. `inverted` and `by_structure` are shares of the crops.
 
     With `keeps_dark`, what is darkest stays so, as air does in CT, MRI and ultrasound alike.

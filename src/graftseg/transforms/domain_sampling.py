@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftseg.training.fitting import Blueprint
-from graftseg.transforms.augmentation import Tone, toned
-from graftseg.transforms.domain_randomisation import Style
-from graftseg.transforms.sampling import Batch, Sampler, covering
+from graftseg.config.plan import Plan
+from graftseg.transforms.augmentation import IntensityChange, change_intensity
+from graftseg.transforms.domain_randomisation import DomainRandomisation
+from graftseg.transforms.sampling import Batch, Sampler
 from graftseg.transforms.slice_cache import Entry, SliceCache
 
 _ON_STRAYS = 0.2
@@ -27,7 +27,7 @@ class Domain:
 
     cache: SliceCache
     entries: Sequence[Entry]
-    style: Style
+    style: DomainRandomisation
     styled: float
 
     def less_styled(self, share: float) -> Domain:
@@ -42,41 +42,44 @@ def domains(
     def is_on_dark(entries: Sequence[Entry]) -> bool:
         return median(entry.dark_share for entry in entries) > _DARK_BACKGROUND
 
-    near = Domain(*target, Style(0, 0, is_on_dark(target[1])), styled * _TARGET_STYLED)
+    near = Domain(*target, DomainRandomisation(0, 0, is_on_dark(target[1])), styled * _TARGET_STYLED)
     if source is None:
         return None, near
     keeps_dark = near.style.keeps_dark and is_on_dark(source[1])
-    return Domain(*source, Style(0.15 if keeps_dark else 0.3, 0.5, keeps_dark), styled), near
+    return Domain(*source, DomainRandomisation(0.15 if keeps_dark else 0.3, 0.5, keeps_dark), styled), near
 
 
-class StyledSampler(Sampler):
+class DomainSampler(Sampler):
     """Tone is changed last, since a style needs to know what was darkest."""
 
     _OUTSIDE = "border"
 
-    def __init__(self, domain: Domain, blueprint: Blueprint, rng: np.random.Generator) -> None:
-        self.domain, self._channels, self._augmentation = domain, blueprint.design.channels, blueprint.plan.augmentation
-        changes = {"view": domain.cache.view, "augmentation": self._augmentation.model_copy(update={"tone": 0})}
-        plan, covers = blueprint.plan.model_copy(update=changes), covering(blueprint.names, blueprint.parents)
+    def __init__(self, domain: Domain, plan: Plan, covers: NDArray[np.bool_], rng: np.random.Generator) -> None:
+        self.domain, self._channels, self._augmentation = domain, plan.preprocessing.channels, plan.augmentation
+        plan = plan.replace(
+            preprocessing=domain.cache.preprocessing, augmentation=plan.augmentation.replace(intensity=0)
+        )
         super().__init__(domain.cache, domain.entries, covers, plan, rng, (), torch.device("cpu"))
-        self._strays = [(entry, entry.strays) for entry in domain.entries if entry.strays is not None]
+        self._false_positives = [
+            (entry, entry.false_positives) for entry in domain.entries if entry.false_positives is not None
+        ]
 
     def _pick(self) -> tuple[Entry, int, NDArray[np.float64]]:
         rng = self.rng
-        if self._strays and rng.random() < _ON_STRAYS:
-            entry, strays = self._strays[rng.integers(len(self._strays))]
-            index, y, x = strays[rng.integers(len(strays))]
+        if self._false_positives and rng.random() < _ON_STRAYS:
+            entry, false_positives = self._false_positives[rng.integers(len(self._false_positives))]
+            index, y, x = false_positives[rng.integers(len(false_positives))]
             return entry, int(index), np.array([x, y], float)
         entry, index, point = super()._pick()
-        if entry.places and rng.random() < _BEYOND_ENDS:  # what follows an organ, in its place, is taken for it
-            length = median(int(np.ptp(places[:, 0])) for places in entry.places.values())
+        if entry.foreground and rng.random() < _BEYOND_ENDS:  # what follows an organ, in its place, is taken for it
+            length = median(int(np.ptp(places[:, 0])) for places in entry.foreground.values())
             index = np.clip(index + round(rng.uniform(-0.8, 0.8) * length), 0, entry.slicing.count - 1)
         return entry, int(index), point
 
     def _finished(self, entries: Sequence[Entry], batch: Batch) -> Batch:
         images = torch.stack(list(map(self._styled, entries, batch.images, batch.targets, strict=True)))
-        tones = [Tone.draw(self._augmentation, self._channels, self.rng) for _ in entries]
-        return replace(batch, images=toned(images, tones))
+        changes = [IntensityChange.draw(self._augmentation, self._channels, self.rng) for _ in entries]
+        return replace(batch, images=change_intensity(images, changes))
 
     def _styled(self, entry: Entry, planes: Tensor, targets: Tensor) -> Tensor:
         rng, style, is_styled = self.rng, self.domain.style, self.rng.random() < self.domain.styled

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.plan import View
+from graftseg.config.preprocessing import Preprocessing
 
 SHARE = 0.15
 """Of the crops. Many more teach the network to mark every faint spot."""
@@ -37,19 +37,19 @@ class Lesion:
     contrasts: NDArray[np.float32]
     is_guided: bool
 
-    def plant(self, planes: Tensor, labels: Tensor, view: View, rng: np.random.Generator) -> None:
+    def plant(self, planes: Tensor, labels: Tensor, preprocessing: Preprocessing, rng: np.random.Generator) -> None:
         """One to three blobs, in place, in planes (channels * slices, H, W) and labels (structures, drawn, H, W)."""
         room = (labels[self.organ] - labels[self.nested].amax(0)).clamp(min=0)
         inside = (room[len(room) // 2] > 0.99).nonzero()
         largest = _MOST_RADIUS * math.sqrt(len(inside))
         if largest <= _LEAST_RADIUS_PX:
             return
-        size = (len(view.context_mm), *room.shape[1:])
-        z = torch.tensor(view.context_mm).to(room)[:, None, None] / (view.pixel_mm or 1)
+        size = (len(preprocessing.context_mm), *room.shape[1:])
+        z = torch.tensor(preprocessing.context_mm).to(room)[:, None, None] / (preprocessing.pixel_mm or 1)
         y, x = torch.arange(size[1]).to(room)[:, None], torch.arange(size[2]).to(room)
         bumps = 1 + 0.2 * _texture(size, 6, rng).to(room) + 0.15 * _texture(size, 14, rng).to(room)
         depths = []  # in pixels, below each blob's surface
-        for row, column in inside[rng.integers(len(inside), size=1 + rng.binomial(2, 0.5))].tolist():
+        for row, column in inside[rng.integers(len(inside), size=1 + rng.binomial(2, 0.5)).tolist()].tolist():
             radius = math.exp(rng.uniform(math.log(_LEAST_RADIUS_PX), math.log(largest)))
             tall, wide = np.exp(rng.uniform(-0.25, 0.25, 2))
             across = z + rng.uniform(-0.6, 0.6) * radius
@@ -61,7 +61,7 @@ class Lesion:
         if len(self.nested) == 1 and rng.random() < _REVERSED:  # of several kinds, the sign may tell which it is
             contrast = -contrast
         planes += (contrast[:, None, None, None] * blobs).flatten(0, 1)
-        shown = depth if view.slab else depth[len(depth) // 2]
+        shown = depth if preprocessing.slab else depth[len(depth) // 2]
         labels[self.structure] += (shown + 0.5).clamp(0, 1) * room
 
 

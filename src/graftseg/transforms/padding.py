@@ -1,12 +1,10 @@
 """Blank borders around a 2D image. Images are scaled by their area, so a wide border would shrink what they show."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.labels.boxes import Box
-from graftseg.scans import Geometry, Scan
+from graftseg.scans import Scan
 
 _COMPRESSION_NOISE = 0.04  # of the range of values
 _STRAIGHT = 0.4  # of a side of the box, filled
@@ -21,7 +19,7 @@ def content_box(scan: Scan, usual_share: float | None) -> Box | None:
     Where their `usual_share` is not known, a border counts as padding if it has straight inner edges, and takes
     about half of the image or more.
     """
-    found = _content(scan) if scan.is_picture else None
+    found = _content(scan) if scan.is_2d else None
     if found is None:
         return None
     (start, stop, is_straight), shape = found, np.array(scan.geometry.shape[1:])
@@ -39,13 +37,6 @@ def content_share(scan: Scan) -> float:
     """The share of an image that is not a blank border."""
     found = _content(scan)
     return float((found[1] - found[0]).prod() / scan.pixels[0].size) if found else 1.0
-
-
-def cropped(scan: Scan, box: Box) -> Scan:
-    """For the network alone: the crop cannot be written back to the input's grid."""
-    pixels = np.ascontiguousarray(scan.pixels[:, *box])
-    z, y, x = pixels.shape[1:]
-    return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine))
 
 
 def _content(scan: Scan) -> tuple[NDArray[np.intp], NDArray[np.intp], bool] | None:

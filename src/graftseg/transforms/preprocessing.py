@@ -1,6 +1,7 @@
 """A scan as the network sees it: normalised slices at the plan's pixel size. Training uses the same code."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,13 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.plan import View, Window
+from graftseg.config.preprocessing import MAX_SLICE_PX, Preprocessing, Window
+from graftseg.networks.contract import round_to_stride
 from graftseg.runtime.errors import DataError
-from graftseg.scans import Scan
+from graftseg.scans import Geometry, Scan
 from graftseg.scans.modality import acquired_axis, sample
-
-MAX_SLICE_PX = 8192
-"""The longest side of a slice at the plan's pixel size. Beyond it, the header's spacing is wrong."""
 
 _KNEE = 3.0  # values are linear to about this many spreads, then compressed: a hot spot is never cut off
 _CHUNK_VOXELS = 2**19
@@ -34,12 +33,12 @@ class Slicing:
     extent_px: tuple[float, float]
 
     @classmethod
-    def of(cls, scan: Scan, view: View) -> Slicing:
-        axis = acquired_axis(scan) if view.slice_axis is None else view.slice_axis
+    def of(cls, scan: Scan, preprocessing: Preprocessing) -> Slicing:
+        axis = acquired_axis(scan) if preprocessing.slice_axis is None else preprocessing.slice_axis
         count, height, width = np.moveaxis(scan.pixels[0], axis, 0).shape
         spacing = list(scan.geometry.spacing_mm)
         gap_mm = spacing.pop(axis)
-        pixel = view.pixel_mm or (height * width) ** 0.5 / (view.side_px or 1)
+        pixel = preprocessing.pixel_mm or (height * width) ** 0.5 / (preprocessing.side_px or 1)
         extent = height * spacing[0] / pixel, width * spacing[1] / pixel
         if max(extent) > MAX_SLICE_PX:
             raise DataError(
@@ -48,26 +47,31 @@ class Slicing:
             )
         return cls(axis, count, gap_mm, (height, width), extent)
 
-    def neighbours(self, index: int, view: View) -> list[int]:
+    def input_px(self, more_px: int = 0) -> tuple[int, int]:
+        """Return the height and width at which the network is given a whole slice."""
+        height, width = (round_to_stride(side + more_px) for side in self.extent_px)
+        return height, width
+
+    def neighbours(self, index: int, preprocessing: Preprocessing) -> list[int]:
         """The slices shown with this one. The ends of the scan are repeated."""
-        return [min(max(index + round(mm / self.gap_mm), 0), self.count - 1) for mm in view.context_mm]
+        return [min(max(index + round(mm / self.gap_mm), 0), self.count - 1) for mm in preprocessing.context_mm]
 
 
-def misfit(scan: Scan, view: View) -> str | None:
+def incompatibility(scan: Scan, preprocessing: Preprocessing) -> str | None:
     """Why an expert with this view cannot read the scan at all, if so."""
-    if scan.is_picture != view.is_for_pictures:
-        return "it takes pictures, not volumes" if view.is_for_pictures else "it takes volumes, not pictures"
-    channels = {len(scan.pixels), view.channels}
-    if len(channels) > 1 and not (scan.is_picture and channels == {1, 3}):
-        return f"it takes {view.channels} channel(s), not {len(scan.pixels)}"
+    if scan.is_2d != preprocessing.is_2d:
+        return "it takes pictures, not volumes" if preprocessing.is_2d else "it takes volumes, not pictures"
+    channels = {len(scan.pixels), preprocessing.channels}
+    if len(channels) > 1 and not (scan.is_2d and channels == {1, 3}):
+        return f"it takes {preprocessing.channels} channel(s), not {len(scan.pixels)}"
     return None
 
 
-def reads_alike(view: View, other: View) -> bool:
+def reads_alike(preprocessing: Preprocessing, other: Preprocessing) -> bool:
     """Whether experts with these views can read the same scans."""
-    channels = {view.channels, other.channels}
-    is_alike = len(channels) == 1 or (view.is_for_pictures and channels == {1, 3})
-    return is_alike and view.is_for_pictures == other.is_for_pictures
+    channels = {preprocessing.channels, other.channels}
+    is_alike = len(channels) == 1 or (preprocessing.is_2d and channels == {1, 3})
+    return is_alike and preprocessing.is_2d == other.is_2d
 
 
 def own_window(values: NDArray[np.float32]) -> Window:
@@ -82,15 +86,21 @@ def own_window(values: NDArray[np.float32]) -> Window:
     return Window(low=low, high=high, centre=picked.mean(), spread=picked.std() or (high - low) or 1.0)
 
 
-def normalised(scan: Scan, view: View, axis: int, size_px: tuple[int, int], indices: list[int] | None = None) -> Tensor:
+def normalised(
+    scan: Scan,
+    fixed_windows: Sequence[Window | None],
+    axis: int,
+    size_px: tuple[int, int],
+    indices: list[int] | None = None,
+) -> Tensor:
     """(slices, channels, *size_px), from all slices across `axis` or those at `indices`."""
     pixels = scan.pixels
-    if scan.is_picture and len(pixels) == 3 and view.channels == 1:
+    if scan.is_2d and len(pixels) == 3 and len(fixed_windows) == 1:
         pixels = pixels.mean(0, keepdims=True)
-    if scan.is_picture and len(pixels) in (1, 3):  # colours keep their balance
-        windows = [view.windows[0] or own_window(pixels)] * len(pixels)
+    if scan.is_2d and len(pixels) in (1, 3):  # colours keep their balance
+        windows = [fixed_windows[0] or own_window(pixels)] * len(pixels)
     else:
-        windows = [fixed or own_window(channel) for fixed, channel in zip(view.windows, pixels, strict=True)]
+        windows = [fixed or own_window(channel) for fixed, channel in zip(fixed_windows, pixels, strict=True)]
     low, high, centre, spread = torch.tensor(
         [[window.low, window.high, window.centre, window.spread] for window in windows]
     ).T[..., None, None]
@@ -101,7 +111,7 @@ def normalised(scan: Scan, view: View, axis: int, size_px: tuple[int, int], indi
     for chunk, target in zip(slices.split(step), out.split(step), strict=True):
         resized = F.interpolate(chunk.clamp(low, high), size_px, mode="bilinear", antialias=True)
         torch.mul(_asinh(resized.sub_(centre).div_(spread * _KNEE)), _KNEE, out=target)
-    return out.expand(-1, view.channels, -1, -1)
+    return out.expand(-1, len(fixed_windows), -1, -1)
 
 
 def _asinh(values: Tensor) -> Tensor:
@@ -111,3 +121,10 @@ def _asinh(values: Tensor) -> Tensor:
 
 
 SOFT_TISSUE = Window(low=-125, high=275, centre=20, spread=100)
+
+
+def cropped(scan: Scan, box: Sequence[slice]) -> Scan:
+    """Return a part of a scan, perhaps with a step. It is for the network: it cannot be written on the input's grid."""
+    pixels, steps = np.ascontiguousarray(scan.pixels[:, *box]), [side.step or 1 for side in box]
+    z, y, x = pixels.shape[1:]
+    return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine @ np.diag([*steps, 1.0])))

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg.config.plan import Plan
-from graftseg.networks.backbones.vit import even_places
-from graftseg.networks.segmenter import STRIDE
-from graftseg.transforms.augmentation import Tone, toned, warps
+from graftseg.networks.contract import STRIDE, patch_coordinates
+from graftseg.transforms.augmentation import IntensityChange, change_intensity, warps
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,9 @@ class Cut:
     start: NDArray[np.intp]
     size: NDArray[np.intp]
     centre: NDArray[np.float64]
-    pose: NDArray[np.float64]
+    affine: NDArray[np.float64]
     knots: NDArray[np.float32]
-    tone: Tone
+    intensity: IntensityChange
     level: NDArray[np.float32]
 
 
@@ -48,20 +47,24 @@ def resampled(cuts: Sequence[Cut], plan: Plan, outside: str, device: torch.devic
 
     start, size, centre = stacked([np.array([cut.start, cut.size, cut.centre], np.float32) for cut in cuts]).split(1, 1)
     side, tokens = plan.crop_px, plan.crop_px // STRIDE
-    offsets = even_places(side, side).to(device)[None] * side / 2
+    offsets = patch_coordinates(side, side).to(device)[None] * side / 2
     if any(cut.knots.any() for cut in cuts):
         offsets = offsets + warps(stacked([cut.knots for cut in cuts]), plan.augmentation, side)
-    points = offsets.flatten(1, 2) @ stacked([cut.pose.T for cut in cuts]).float() + centre
-    places = (points * 2 / size - 1).view(-1, tokens, STRIDE, tokens, STRIDE, 2).mean((2, 4))
+    points = offsets.flatten(1, 2) @ stacked([cut.affine.T for cut in cuts]).float() + centre
+    coordinates = (points * 2 / size - 1).view(-1, tokens, STRIDE, tokens, STRIDE, 2).mean((2, 4))
 
     planes = stacked([cut.planes for cut in cuts]).float()
-    planes.view(len(cuts), plan.view.channels, -1).sub_(stacked([cut.level for cut in cuts])[..., None])
+    planes.view(len(cuts), plan.preprocessing.channels, -1).sub_(stacked([cut.level for cut in cuts])[..., None])
     (found,) = np.nonzero(np.any([cut.table[np.bincount(cut.codes.ravel()).nonzero()].any(0) for cut in cuts], 0))
     tables, codes = stacked([cut.table.T[found] for cut in cuts]), stacked([cut.codes for cut in cuts])
     masks = tables.gather(2, codes.long().view(len(cuts), 1, -1).expand(-1, len(found), -1))
     count, slices, height, width = codes.shape
     maps = torch.cat(
-        [toned(planes, [cut.tone for cut in cuts]), masks.view(count, len(found) * slices, height, width)], 1
+        [
+            change_intensity(planes, [cut.intensity for cut in cuts]),
+            masks.view(count, len(found) * slices, height, width),
+        ],
+        1,
     )
     if outside == "zeros" and count > 1:
         rows, columns = stacked([np.array(cut.codes.shape[1:]) for cut in cuts])[..., None, None, None].unbind(1)
@@ -72,7 +75,7 @@ def resampled(cuts: Sequence[Cut], plan: Plan, outside: str, device: torch.devic
     images, soft = sampled.tensor_split([planes.shape[1]], 1)
     labels = sampled.new_zeros(count, cuts[0].table.shape[1], slices, side, side)
     labels[:, found] = soft.unflatten(1, (len(found), slices))
-    return images, places, labels
+    return images, coordinates, labels
 
 
 def _padded(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from graftseg.config.plan import Plan
 from graftseg.labels.hierarchy import within
 from graftseg.transforms import lesion_synthesis
-from graftseg.transforms.augmentation import WARP_REACH, Tone, draw_pose, draw_warp
+from graftseg.transforms.augmentation import WARP_REACH, IntensityChange, random_affine, random_warp
 from graftseg.transforms.resampling import Cut, resampled
 from graftseg.transforms.slice_cache import Entry, SliceCache
 
@@ -24,13 +24,13 @@ _KEPT_INSIDE = 0.4  # of the crop's side, between its centre and the slice's edg
 
 @dataclass(frozen=True)
 class Batch:
-    """`images` (batch, planes, H, W) and `places` are the network's input.
+    """`images` (batch, planes, H, W) and `coordinates` are the network's input.
 
     `targets`, shaped as its output, run from 0 to 1, and `known`, of the same shape, weighs them.
     """
 
     images: Tensor
-    places: Tensor
+    coordinates: Tensor
     targets: Tensor
     known: Tensor
 
@@ -73,11 +73,11 @@ class Sampler:
             len(self._synthetic) / min(len(self.entries) or 1, _ENOUGH_SYNTHETIC), 1
         )
         self.lesions, self.device = lesions, device
-        holders = ([entry for entry in entries if s in entry.places] for s in range(len(covers)))
+        holders = ([entry for entry in entries if s in entry.foreground] for s in range(len(covers)))
         self._holders = [(structure, found) for structure, found in enumerate(holders) if found]
-        planted = {lesion.structure for lesion in lesions}
-        weights = np.array([_LESION_WEIGHT if structure in planted else 1 for structure, _ in self._holders])
-        self._shares = weights / weights.sum() if planted else None
+        synthetic_lesions = {lesion.structure for lesion in lesions}
+        weights = np.array([_LESION_WEIGHT if structure in synthetic_lesions else 1 for structure, _ in self._holders])
+        self._shares = weights / weights.sum() if synthetic_lesions else None
 
     def batch(self, count: int | None = None) -> Batch:
         """A GPU resamples all its crops at once. A processor is quicker with one at a time, which needs no padding."""
@@ -93,10 +93,10 @@ class Sampler:
         if self._holders and rng.random() < self.plan.focus:
             structure, holders = self._holders[rng.choice(len(self._holders), p=self._shares)]
             entry = holders[rng.integers(len(holders))]
-            places = entry.places[structure]
+            places = entry.foreground[structure]
             index, y, x = places[rng.integers(len(places))]
-            if self.plan.view.slab:
-                depth = np.ptp(self.plan.view.context_mm) / entry.slicing.gap_mm
+            if self.plan.preprocessing.slab:
+                depth = np.ptp(self.plan.preprocessing.context_mm) / entry.slicing.gap_mm
                 margin = min(_KEPT_INSIDE * depth, (entry.slicing.count - 1) / 2)
                 moved = index + rng.uniform(-_JITTER, _JITTER) * depth
                 index = round(np.clip(moved, margin, entry.slicing.count - 1 - margin))
@@ -106,20 +106,27 @@ class Sampler:
 
     def _cut(self, entry: Entry, index: int, point: NDArray[np.float64]) -> Cut:
         plan, rng, size = self.plan, self.rng, np.array(entry.size_px[::-1])
-        pose = (size / entry.slicing.extent_px[::-1])[:, None] * draw_pose(plan.augmentation, rng)
-        span = np.linalg.norm(pose, axis=1) * plan.crop_px
+        affine = (size / entry.slicing.extent_px[::-1])[:, None] * random_affine(plan.augmentation, rng)
+        span = np.linalg.norm(affine, axis=1) * plan.crop_px
         margin = np.minimum(_KEPT_INSIDE * span, size / 2)
         centre = np.clip(point + rng.uniform(-_JITTER, _JITTER, 2) * span, margin, size - margin)
-        reach = np.abs(pose).sum(1) * (plan.crop_px / 2 + WARP_REACH * plan.augmentation.warp_px) + 1
+        reach = np.abs(affine).sum(1) * (plan.crop_px / 2 + WARP_REACH * plan.augmentation.warp_px) + 1
         start, stop = np.maximum(centre - reach, 0).astype(int), np.minimum(centre + reach + 1, size).astype(int)
-        knots, tone = draw_warp(plan.augmentation, rng), Tone.draw(plan.augmentation, plan.view.channels, rng)
+        knots, intensity = (
+            random_warp(plan.augmentation, rng),
+            IntensityChange.draw(plan.augmentation, plan.preprocessing.channels, rng),
+        )
         planes, codes = self.cache.read(entry, index, slice(start[1], stop[1]), slice(start[0], stop[0]))
-        organ = entry.brightness.get(self.lesions[0].organ) if self.lesions and plan.view.levelled_by else None
-        level = organ.median if organ and rng.random() < _LEVELLED else np.zeros(plan.view.channels, np.float32)
+        organ = (
+            entry.brightness.get(self.lesions[0].organ) if self.lesions and plan.inference.normalising_organ else None
+        )
+        level = (
+            organ.median if organ and rng.random() < _LEVELLED else np.zeros(plan.preprocessing.channels, np.float32)
+        )
         table = entry.table @ self.covers
         is_unknown = table[:, list(entry.doubted)].any(1) | (np.arange(len(table)) == len(table) - 1)
         table = np.column_stack([table & ~is_unknown[:, None], is_unknown])
-        return Cut(planes, codes, table, start, size, centre, pose, knots, tone, level)
+        return Cut(planes, codes, table, start, size, centre, affine, knots, intensity, level)
 
     def _crops(self, count: int) -> Batch:
         plan, rng = self.plan, self.rng
@@ -128,13 +135,17 @@ class Sampler:
             entry, index, point = self._pick()
             entries.append(entry)
             cuts.append(self._cut(entry, index, point))
-        images, places, labels = resampled(cuts, plan, self._OUTSIDE, self.device)
+        images, coordinates, labels = resampled(cuts, plan, self._OUTSIDE, self.device)
         for planes, own in zip(images, labels, strict=True):
-            if plan.augmentation.planted and rng.random() < lesion_synthesis.SHARE:
-                self.lesions[int(rng.integers(len(self.lesions)))].plant(planes, own, plan.view, rng)
-        is_drawn = torch.tensor([entry.drawn for entry in entries], device=self.device)[..., None, None, None]
-        targets, known, drawn = labels[:, :-1], (1 - labels[:, -1:]) * is_drawn, slice(None) if plan.view.slab else 0
-        return self._finished(entries, Batch(images, places, targets[:, :, drawn], known[:, :, drawn]))
+            if plan.augmentation.synthetic_lesions and rng.random() < lesion_synthesis.SHARE:
+                self.lesions[int(rng.integers(len(self.lesions)))].plant(planes, own, plan.preprocessing, rng)
+        is_drawn = torch.tensor([entry.annotated for entry in entries], device=self.device)[..., None, None, None]
+        targets, known, drawn = (
+            labels[:, :-1],
+            (1 - labels[:, -1:]) * is_drawn,
+            slice(None) if plan.preprocessing.slab else 0,
+        )
+        return self._finished(entries, Batch(images, coordinates, targets[:, :, drawn], known[:, :, drawn]))
 
     def _finished(self, entries: Sequence[Entry], batch: Batch) -> Batch:
         return batch

@@ -11,16 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftseg.config.plan import View
+from graftseg.config.preprocessing import Preprocessing
 from graftseg.labels.boxes import boxes
 from graftseg.runtime.errors import GraftsegError
-from graftseg.runtime.processes import Team
+from graftseg.runtime.processes import ProcessGroup
 from graftseg.scans import Scan
-from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.preprocessing import Slicing, normalised
 
 _HEADROOM = 1.15  # kept finer than the plan's pixels, so that zooming in still finds detail
-_PLACES = 200
+_FOREGROUND_SAMPLES = 200
 _SHARED_BYTES = 2**26
 _HALF = np.dtype(np.float16)
 
@@ -45,11 +45,11 @@ class Brightness:
 class Entry:
     """One cached case, whose slices of `size_px` start at `offset`.
 
-    `table` and `drawn` are as in `Coded`. `places` has, for each structure that the case
+    `table` and `drawn` are as in `EncodedLabels`. `foreground` has, for each structure that the case
     holds, some of its voxels as rows of (slice, y, x), and `brightness` is taken there.
     `darkest` is each channel's lowest value, and `dark_share` the share of the scan that is about as dark.
 
-    Where a teacher made the labels, the voxels of `doubted` structures count as unknown, and `strays` are places
+    Where a teacher made the labels, the voxels of `doubted` structures count as unknown, and `false_positives` are places
     that it marked by mistake. One that `is_synthetic` is no case, but was made from one.
     """
 
@@ -58,22 +58,22 @@ class Entry:
     size_px: tuple[int, int]
     code_type: np.dtype[Any]
     table: NDArray[np.bool_]
-    drawn: tuple[bool, ...]
-    places: dict[int, NDArray[np.uint16]]
+    annotated: tuple[bool, ...]
+    foreground: dict[int, NDArray[np.uint16]]
     brightness: dict[int, Brightness]
     darkest: Tensor
     dark_share: float
     doubted: tuple[int, ...] = ()
-    strays: NDArray[np.uint16] | None = None
+    false_positives: NDArray[np.uint16] | None = None
     is_synthetic: bool = False
 
 
 class SliceCache:
     """The file has no name: it is private to the user, and gone when the process ends, however it ends."""
 
-    def __init__(self, view: View, rng: np.random.Generator, copies: int = 1) -> None:
+    def __init__(self, preprocessing: Preprocessing, rng: np.random.Generator, copies: int = 1) -> None:
         """`copies` of it must fit on this machine."""
-        self.view, self._rng = view, rng
+        self.preprocessing, self._rng = preprocessing, rng
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._room = shutil.disk_usage(tempfile.gettempdir()).free // 2 // copies
 
@@ -87,44 +87,49 @@ class SliceCache:
     def is_full(self) -> bool:
         return self._file.seek(0, 2) > self._room
 
-    def add(self, scan: Scan, coded: Coded) -> Entry:
-        slicing = Slicing.of(scan, self.view)
+    def add(self, scan: Scan, encoded: EncodedLabels) -> Entry:
+        slicing = Slicing.of(scan, self.preprocessing)
         sides = zip(slicing.native_px, slicing.extent_px, strict=True)
         height, width = (max(1, min(native, round(extent * _HEADROOM))) for native, extent in sides)
-        pixels = normalised(scan, self.view, slicing.axis, (height, width)).half().numpy()
-        codes = np.moveaxis(coded.codes, slicing.axis, 0)
+        pixels = normalised(scan, self.preprocessing.windows, slicing.axis, (height, width)).half().numpy()
+        codes = np.moveaxis(encoded.codes, slicing.axis, 0)
         for axis, side in ((1, height), (2, width)):
             codes = codes.take(((np.arange(side) + 0.5) * codes.shape[axis] / side).astype(np.intp), axis)
         offset = self._file.seek(0, 2)
         self._write(offset, pixels, codes)
-        places = self._places(codes, coded)
-        brightness = {index: Brightness.of(pixels[at[:, 0], :, at[:, 1], at[:, 2]]) for index, at in places.items()}
+        foreground = self._foreground(codes, encoded)
+        brightness = {index: Brightness.of(pixels[at[:, 0], :, at[:, 1], at[:, 2]]) for index, at in foreground.items()}
         some = torch.from_numpy(pixels[..., ::3, ::3]).float()
         darkest = some.amin((0, 2, 3))
         dark_share = float((some < darkest[:, None, None] + 2 * DARK).float().mean())
-        labelling = codes.dtype, coded.table, coded.drawn, places, brightness
+        labelling = codes.dtype, encoded.table, encoded.annotated, foreground, brightness
         return Entry(offset, slicing, (height, width), *labelling, darkest, dark_share)
 
-    def relabel(self, entry: Entry, coded: Coded, strays: NDArray[np.bool_]) -> Entry:
+    def relabel(self, entry: Entry, encoded: EncodedLabels, false_positives: NDArray[np.bool_]) -> Entry:
         """With other labels under the same table, on the entry's own grid (slices, height, width)."""
-        self._write(self._codes_start(entry), coded.codes.astype(entry.code_type))
-        places = self._places(coded.codes, coded)
-        return replace(entry, drawn=coded.drawn, places=places, strays=self._picked(strays) if strays.any() else None)
+        self._write(self._codes_start(entry), encoded.codes.astype(entry.code_type))
+        foreground = self._foreground(encoded.codes, encoded)
+        return replace(
+            entry,
+            annotated=encoded.annotated,
+            foreground=foreground,
+            false_positives=self._picked(false_positives) if false_positives.any() else None,
+        )
 
     def slices(self, entry: Entry) -> Tensor:
         """All of them: float16 (slices, channels, height, width)."""
         self._file.seek(entry.offset)
-        shape = entry.slicing.count, self.view.channels, *entry.size_px
+        shape = entry.slicing.count, self.preprocessing.channels, *entry.size_px
         return torch.from_numpy(np.fromfile(self._file, np.float16, math.prod(shape)).reshape(shape))
 
-    def share(self, team: Team) -> None:
+    def share(self, processes: ProcessGroup) -> None:
         """Copy the leader's slices into the other members' empty caches."""
-        if not team.is_leader:
-            while len(part := team.receive()):
+        if not processes.is_leader:
+            while len(part := processes.receive()):
                 self._write(self._file.seek(0, 2), part)
-        elif team.size > 1:
+        elif processes.size > 1:
             self._file.seek(0)
-            while len(team.send(np.frombuffer(self._file.read(_SHARED_BYTES), np.uint8))):
+            while len(processes.broadcast(np.frombuffer(self._file.read(_SHARED_BYTES), np.uint8))):
                 pass
 
     def _write(self, offset: int, *arrays: NDArray[Any]) -> None:
@@ -138,31 +143,33 @@ class SliceCache:
             ) from error
 
     def _codes_start(self, entry: Entry) -> int:
-        return entry.offset + entry.slicing.count * self.view.channels * math.prod(entry.size_px) * _HALF.itemsize
+        return (
+            entry.offset + entry.slicing.count * self.preprocessing.channels * math.prod(entry.size_px) * _HALF.itemsize
+        )
 
     def _picked(self, mask: NDArray[np.bool_]) -> NDArray[np.uint16]:
-        picked = np.unravel_index(self._rng.choice(np.flatnonzero(mask), _PLACES), mask.shape)
+        picked = np.unravel_index(self._rng.choice(np.flatnonzero(mask), _FOREGROUND_SAMPLES), mask.shape)
         return np.stack(picked, 1).astype(np.uint16)
 
-    def _places(self, codes: NDArray[Any], coded: Coded) -> dict[int, NDArray[np.uint16]]:
-        places = {}
-        for structure, box in enumerate(boxes(codes, coded.groups)):
+    def _foreground(self, codes: NDArray[Any], encoded: EncodedLabels) -> dict[int, NDArray[np.uint16]]:
+        foreground = {}
+        for structure, box in enumerate(boxes(codes, encoded.groups)):
             if box:
                 corner = np.array([side.start for side in box], np.uint16)
-                places[structure] = corner + self._picked(coded.table[:, structure][codes[box]])
-        return places
+                foreground[structure] = corner + self._picked(encoded.table[:, structure][codes[box]])
+        return foreground
 
     def read(self, entry: Entry, index: int, rows: slice, columns: slice) -> tuple[NDArray[np.float16], NDArray[Any]]:
         """A window of one slice: (planes, h, w) with its neighbours, and codes (drawn slices, h, w)."""
-        (height, width), channels = entry.size_px, self.view.channels
+        (height, width), channels = entry.size_px, self.preprocessing.channels
         count = (rows.stop - rows.start) * width
 
         def window(start: int, plane: int, dtype: np.dtype[Any]) -> NDArray[Any]:
             self._file.seek(start + (plane * height + rows.start) * width * dtype.itemsize)
             return np.frombuffer(self._file.read(count * dtype.itemsize), dtype).reshape(-1, width)[:, columns]
 
-        shown = entry.slicing.neighbours(index, self.view)
+        shown = entry.slicing.neighbours(index, self.preprocessing)
         planes = [window(entry.offset, z * channels + c, _HALF) for c in range(channels) for z in shown]
         codes_start = self._codes_start(entry)
-        codes = [window(codes_start, z, entry.code_type) for z in (shown if self.view.slab else [index])]
+        codes = [window(codes_start, z, entry.code_type) for z in (shown if self.preprocessing.slab else [index])]
         return np.stack(planes), np.stack(codes)

@@ -52,7 +52,7 @@ class Legend:
     def _translate(self, mask: MaskFile) -> dict[int, int]:
         """The values of those of the mask's codes that are known."""
         known = {code: self.table[code] for code in mask.found if code in self.table}
-        if len(known) == len(mask.found) or not mask.grid.is_picture:
+        if len(known) == len(mask.found) or not mask.grid.is_2d:
             return known
         values = set(self.table.values())
         foreground = [code for code in mask.found if known.get(code) != 0]
@@ -94,7 +94,7 @@ class _Inventory:
         self.codes.update(mask.found)
         self.corners.update(mask.codes[0, [0, 0, -1, -1], [0, -1, 0, -1]].tolist())
         self.indices.update(mask.indices.items())
-        self.all_pictures &= mask.grid.is_picture
+        self.all_pictures &= mask.grid.is_2d
         self.all_binary &= sum(code > 0 for code in mask.found) <= 1
 
     def table(self) -> dict[int, int]:

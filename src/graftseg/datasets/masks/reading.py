@@ -43,7 +43,7 @@ class MaskFile:
 def read_mask(path: Source, frame: int | None = None, known: Set[int] = frozenset()) -> MaskFile:
     """The mask in a file, or in one `frame` of a series. One of `known` values alone is a mask, however speckled."""
     raster = read_raster(path)
-    if raster.native.is_picture:
+    if raster.native.is_2d:
         return _picture_mask(raster, path, known)
     count = len(raster.values)
     if (count > 1) if frame is None else (not raster.may_be_time or frame >= count):
@@ -94,7 +94,7 @@ def _checked(path: Source, grid: NativeGrid, codes: LabelMap, known: Set[int]) -
         return MaskFile(path, grid, codes, found)
     top = found[-1]
     may_be_blurred = (
-        (WHITE // 2 < top < COLOUR if grid.is_picture else top == WHITE)
+        (WHITE // 2 < top < COLOUR if grid.is_2d else top == WHITE)
         and any(0 < level < top / 2 for level in found)
         and found[-2] > top / 2
         and (len(found) > MIN_RINGING_LEVELS or any(NOISE < level / top < 1 - NOISE for level in found))

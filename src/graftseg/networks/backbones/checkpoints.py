@@ -1,17 +1,16 @@
 """Fetching a pretrained backbone, and converting its weights from the hub's names to ours."""
 
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from graftseg.config.recipe import Architecture, Source
-from graftseg.networks.backbones.vit import Pretrained
+from graftseg.config.sources import Architecture, ModelSource
+from graftseg.networks.backbones.download import cached_folder, folder_of
+from graftseg.networks.pretrained import Pretrained
 from graftseg.runtime.errors import GraftsegError
 from graftseg.runtime.files import regular
 
@@ -70,9 +69,9 @@ _NAMINGS = {
 }
 
 
-def fetch(source: Source) -> Pretrained:
+def fetch(source: ModelSource) -> Pretrained:
     """Read a backbone from a folder or from the hub, keeping only the blocks asked for."""
-    config_file, weights_file = (_locate(source, file) for file in _FILES)
+    config_file, weights_file = (folder_of(source, _FILES) / file for file in _FILES)
     try:
         config = json.loads(regular(config_file).read_bytes())
         kind = config["model_type"]
@@ -93,34 +92,9 @@ def fetch(source: Source) -> Pretrained:
         ) from error
 
 
-def is_cached(source: Source) -> bool:
+def is_cached(source: ModelSource) -> bool:
     """Whether a model from the hub can be read without the network."""
-    return all(_in_cache(source, file) for file in _FILES)
-
-
-def _in_cache(source: Source, file: str) -> Path | None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(source.name, file, revision=source.revision)
-    return Path(cached) if isinstance(cached, str) else None
-
-
-def _locate(source: Source, file: str) -> Path:
-    if source.revision is None:
-        return Path(source.name) / file
-    if cached := _in_cache(source, file):
-        return cached
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source.name, file, revision=source.revision))
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        raise GraftsegError(
-            f"{source.name}: could not download {file} from the Hugging Face hub ({type(error).__name__}). "
-            "Check the connection, or use a recipe that names a folder or another model in its "
-            "[backbone] or [router] table (see docs/recipes.md)."
-        ) from error
+    return cached_folder(source, _FILES) is not None
 
 
 class _Checkpoint:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.config.recipe import Architecture
-from graftseg.networks.backbones.vit import Block, Pretrained, Route
+from graftseg.config.sources import Architecture
+from graftseg.networks.backbones.vit import Block
+from graftseg.networks.contract import Encoder, Gating, project_channels
+from graftseg.networks.pretrained import Pretrained
 
 _WINDOW_SLICES = 4
 _FADE = 0.5  # off the attention's logit for each slice between two tokens; the 2D table knows no depth
@@ -42,8 +44,8 @@ class SwinBlock(Block):
 
     def _bias(self, window: Sequence[int]) -> Tensor:
         """(heads, tokens, tokens) within one window."""
-        places = torch.cartesian_prod(*(torch.arange(side, device=self.position_bias.device) for side in window))
-        z, y, x = (places[:, None] - places).unbind(-1)
+        coordinates = torch.cartesian_prod(*(torch.arange(side, device=self.position_bias.device) for side in window))
+        z, y, x = (coordinates[:, None] - coordinates).unbind(-1)
         bias = self.position_bias[(y + self.side - 1) * (2 * self.side - 1) + x + self.side - 1]
         return bias.permute(2, 0, 1) - _FADE * z.abs()
 
@@ -87,7 +89,7 @@ def _paired(values: Tensor, axis: int) -> Tensor:
     return torch.unflatten(values, axis, (-1, 2)).mean(axis + 1)
 
 
-class SwinTransformer(nn.Module):
+class SwinTransformer(Encoder):
     """A frozen backbone, which shares the tensors that it is given."""
 
     def __init__(self, pretrained: Pretrained) -> None:
@@ -107,7 +109,7 @@ class SwinTransformer(nn.Module):
         self.load_state_dict(pretrained.weights, assign=True)
         self.requires_grad_(False)
 
-    def forward(self, images: Tensor, route: Route | None = None) -> list[Tensor]:
+    def forward(self, images: Tensor, gate: Gating | None = None) -> list[Tensor]:
         """Images (batch, 3, D, H, W) to each stage's tokens (batch, d, h, w, width), from D / 2, H / 4 and W / 4 on."""
         patch = self.architecture.patch_px
         patches = _paired(images, 2).unfold(3, patch, patch).unfold(4, patch, patch).movedim(1, 4).flatten(4)
@@ -118,6 +120,13 @@ class SwinTransformer(nn.Module):
             for _, block in zip(range(count), blocks, strict=False):
                 assert isinstance(block, SwinBlock)
                 attend = partial(block.attend_in_windows, tokens.shape[1:4])
-                tokens = block(tokens.flatten(1, 3), route, attend).view_as(tokens)
+                tokens = block(tokens.flatten(1, 3), gate, attend).view_as(tokens)
             stages.append(tokens)
         return stages
+
+    def feature_maps(
+        self, images: Tensor, coordinates: Tensor, projection: Tensor, gate: Gating | None
+    ) -> list[Tensor]:
+        """Return the tokens of each stage. Positions are relative, so the `coordinates` are not needed."""
+        stages = self(project_channels(images.unflatten(1, (projection.shape[1], -1)), projection), gate)
+        return [F.layer_norm(tokens, tokens.shape[-1:]).movedim(-1, 1) for tokens in stages]

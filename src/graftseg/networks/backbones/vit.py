@@ -1,39 +1,18 @@
 """The vision transformer: one implementation for DINOv2, ViT and CLIP's image encoder."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.config.recipe import Architecture
-from graftseg.networks.lora import LowRankLinear
-
-Route = Callable[[Tensor], Tensor]
-"""A gate: tokens (count, width) to each expert's weight for them (count, experts)."""
+from graftseg.config.sources import Architecture
+from graftseg.networks.contract import Encoder, Gating, project_channels
+from graftseg.networks.lora import LoraLinear
+from graftseg.networks.pretrained import Pretrained
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries, keys and values (batch, tokens, heads, head width) to the attended values, of the same shape."""
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    """A backbone's shape, and its float32 weights under our own names."""
-
-    architecture: Architecture
-    weights: Mapping[str, Tensor]
-
-    @classmethod
-    def within(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> Pretrained:
-        """From weights that may run to more blocks than `architecture` has."""
-        kept = (n for n in weights if not n.startswith("blocks.") or int(n.split(".")[1]) < architecture.blocks)
-        return cls(architecture, {name: weights[name] for name in kept})
-
-    def first(self, blocks: int | None) -> Pretrained:
-        """The same backbone, cut off after this many blocks if it has more."""
-        count = min(blocks or self.architecture.blocks, self.architecture.blocks)
-        return self.within(self.architecture.model_copy(update={"blocks": count}), self.weights)
 
 
 def _attend_to_all(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -47,35 +26,36 @@ class Block(nn.Module):
         width = shape.width
         self.heads, self.quick_gelu = shape.heads, shape.quick_gelu
         self.attention_norm = nn.LayerNorm(width, shape.eps)
-        self.query, self.key, self.value, self.out = (LowRankLinear(width, width) for _ in range(4))
+        self.query, self.key, self.value, self.out = (LoraLinear(width, width) for _ in range(4))
         self.attention_gain = nn.Parameter(torch.empty(width))
         self.ffn_norm = nn.LayerNorm(width, shape.eps)
-        self.ffn_in = LowRankLinear(width, shape.ffn_width)
-        self.ffn_out = LowRankLinear(shape.ffn_width, width)
+        self.ffn_in = LoraLinear(width, shape.ffn_width)
+        self.ffn_out = LoraLinear(shape.ffn_width, width)
         self.ffn_gain = nn.Parameter(torch.empty(width))
 
-    def forward(self, tokens: Tensor, route: Route | None = None, attend: Attend = _attend_to_all) -> Tensor:
+    def forward(self, tokens: Tensor, gate: Gating | None = None, attend: Attend = _attend_to_all) -> Tensor:
         """(batch, tokens, width) to the same: attention (Eq. 3-4), then the FFN (Eq. 2). Each is gated apart."""
         x = tokens.flatten(0, 1)
         normed = self.attention_norm(x)
-        gates = route(normed) if route else None
+        gates = gate(normed) if gate else None
         projected = (layer(normed, gates) for layer in (self.query, self.key, self.value))
         attended = attend(*(each.view(*tokens.shape[:2], self.heads, -1) for each in projected)).reshape(x.shape)
         x = torch.addcmul(x, self.out(attended, gates), self.attention_gain)
         normed = self.ffn_norm(x)
-        gates = route(normed) if route else None
+        gates = gate(normed) if gate else None
         hidden = self.ffn_in(normed, gates)
         hidden = hidden * torch.sigmoid(1.702 * hidden) if self.quick_gelu else F.gelu(hidden)
         return torch.addcmul(x, self.ffn_out(hidden, gates), self.ffn_gain).view_as(tokens)
 
 
-class VisionTransformer(nn.Module):
+class VisionTransformer(Encoder):
     """A frozen backbone. It shares the tensors that it is given, so building one is cheap."""
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__()
         self.architecture = shape = pretrained.architecture
-        width, self.widths = shape.width, [shape.width]
+        width, self._taps = shape.width, sorted({(shape.blocks + 1) // 2, shape.blocks})
+        self.widths = [width] * len(self._taps)
         with torch.device("meta"):
             self.patch_weight = nn.Parameter(torch.empty(width, 3 * shape.patch_px**2))
             self.patch_bias = nn.Parameter(torch.empty(width))
@@ -87,29 +67,37 @@ class VisionTransformer(nn.Module):
         self.load_state_dict(pretrained.weights, assign=True)
         self.requires_grad_(False)
 
-    def forward(self, images: Tensor, places: Tensor, taps: Sequence[int], route: Route | None = None) -> list[Tensor]:
+    def forward(
+        self, images: Tensor, coordinates: Tensor, taps: Sequence[int], gate: Gating | None = None
+    ) -> list[Tensor]:
         """The tokens (batch, 1 + rows * columns, width) after each block in `taps`, counted from 1.
 
-        `images` are (batch, 3, rows * patch, columns * patch). `places` (batch, rows, columns, 2) give
+        `images` are (batch, 3, rows * patch, columns * patch). `coordinates` (batch, rows, columns, 2) give
         each patch's x and y in its whole slice, from -1 to 1, so a crop keeps its position embedding.
         """
-        batch, rows, columns, _ = places.shape
+        batch, rows, columns, _ = coordinates.shape
         patch = self.architecture.patch_px
         patches = images.reshape(batch, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
         tokens = F.linear(patches.reshape(batch, rows * columns, -1), self.patch_weight, self.patch_bias)
         table = self.positions.permute(2, 0, 1)[None]
-        positions = F.grid_sample(table, places.flatten(1, 2)[None], padding_mode="border", align_corners=False)
+        positions = F.grid_sample(table, coordinates.flatten(1, 2)[None], padding_mode="border", align_corners=False)
         tokens = tokens + positions[0].permute(1, 2, 0)
         tokens = self.input_norm(torch.cat([self.class_token.expand(batch, 1, -1), tokens], 1))
         tapped = []
         for number, block in enumerate(self.blocks[: max(taps)], 1):
-            tokens = block(tokens, route)
+            tokens = block(tokens, gate)
             if number in taps:
                 tapped.append(tokens)
         return tapped
 
-
-def even_places(rows: int, columns: int) -> Tensor:
-    """(rows, columns, 2): the places of patches that cover a whole slice."""
-    y, x = ((torch.arange(count) + 0.5) * 2 / count - 1 for count in (rows, columns))
-    return torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
+    def feature_maps(
+        self, images: Tensor, coordinates: Tensor, projection: Tensor, gate: Gating | None
+    ) -> list[Tensor]:
+        """Return the tokens of the middle block and of the last. The input is resized to this ViT's patch size."""
+        (batch, rows, columns, _), patch = coordinates.shape, self.architecture.patch_px
+        images = images.contiguous(memory_format=torch.channels_last)
+        scaled = F.interpolate(images, (rows * patch, columns * patch), mode="bilinear")
+        tapped = self(project_channels(scaled, projection), coordinates, self._taps, gate)
+        return [
+            F.layer_norm(tap[:, 1:], tap.shape[-1:]).view(batch, rows, columns, -1).movedim(-1, 1) for tap in tapped
+        ]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from graftseg.runtime.errors import DataError
 from graftseg.scans.dicom.elements import Numbers, numbers, text
 from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
-from graftseg.scans.limits import MAX_FRAMES, MAX_PICTURE_PIXELS, check_count, check_size
+from graftseg.scans.limits import MAX_2D_PIXELS, MAX_FRAMES, check_count, check_size
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -75,7 +75,7 @@ class Frame:
 
 def read_frames(dataset: Dataset, path: Path) -> tuple[Frame, ...]:
     count, shape = int(sum(numbers(dataset, "NumberOfFrames")) or 1), (int(dataset.Rows), int(dataset.Columns))
-    check_size(path, shape[::-1], MAX_PICTURE_PIXELS)
+    check_size(path, shape[::-1], MAX_2D_PIXELS)
     check_count(path, count, "frames", MAX_FRAMES)
     described = len(dataset.get("PerFrameFunctionalGroupsSequence") or ())
     if count < 1 or described not in (0, count):

@@ -60,9 +60,13 @@ class Compressed:
             fragments = generate_fragments(file)
             # The table of offsets comes first. RLE is slow to measure, so one frame speaks for the file.
             for fragment in itertools.islice(fragments, 1, 2) if self.is_rle else fragments:
-                if misfit := self._rle_misfit(fragment, shape) if self.is_rle else self._jpeg_misfit(fragment, shape):
+                if (
+                    incompatibility := self._rle_misfit(fragment, shape)
+                    if self.is_rle
+                    else self._jpeg_misfit(fragment, shape)
+                ):
                     raise DataError(
-                        f"{path}: a compressed frame {misfit[0]}, where the file's header says {misfit[1]}. "
+                        f"{path}: a compressed frame {incompatibility[0]}, where the file's header says {incompatibility[1]}. "
                         "Export it again."
                     )
 

@@ -49,7 +49,7 @@ def read(series: Series) -> Raster:
     with ThreadPoolExecutor(_DECODING_THREADS) as pool:
         list(pool.map(decode, series.instances))
     channels = values.reshape(-1, *values.shape[2:])
-    inside = channels if native.is_picture else native.orientation.inward(channels.T)
+    inside = channels if native.is_2d else native.orientation.inward(channels.T)
     return Raster(inside, native, may_be_time=len(phases) > 1)
 
 

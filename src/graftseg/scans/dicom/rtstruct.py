@@ -51,7 +51,7 @@ def find_segments(path: Path) -> list[StoredSegment]:
 
 def check_source(like: Scan, path: Path) -> None:
     derived.source_stack(like, path)
-    if like.is_picture:
+    if like.is_2d:
         raise DataError(f"{path}: contours need a position in the patient, and this image has none. Write SEG.")
 
 
@@ -122,7 +122,7 @@ def _draw(name: str, contours: Sequence[Dataset], path: Path, scan: Scan) -> Bin
         outlines = [points @ to_index[:3, :3].T + to_index[:3, 3] for points in distinct.values()]
     off_slice = np.max([np.abs(points - points[0].round()).max(axis=0) for points in outlines], axis=0)
     axis = int(off_slice.argmin())
-    if scan.is_picture or not off_slice[axis] <= MAX_OFF_SLICE:
+    if scan.is_2d or not off_slice[axis] <= MAX_OFF_SLICE:
         raise DataError(
             f"{path}: the contours of {name!r} do not lie on the slices of the image, {scan.geometry}. "
             "Give the series that they were drawn on."

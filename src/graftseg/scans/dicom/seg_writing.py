@@ -44,7 +44,7 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
     del layers
     warnings.filterwarnings("ignore", module=r"highdicom\.")  # its doubts about a patient's name quote it
     with derived.deriving(stack):
-        if not like.is_picture:
+        if not like.is_2d:
             _state_grid(sources, like, stack)
         dataset = highdicom.seg.Segmentation(
             sources,

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from graftseg.config.plan import View
-from graftseg.networks.segmenter import STRIDE, Segmenter
+from graftseg.config.prediction import Inference
+from graftseg.networks.contract import STRIDE
+from graftseg.networks.decoders import input_shape
+from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.onnx.steps import WEIGHTS_KEY
 from graftseg.sharing.validation import trial
@@ -27,13 +29,13 @@ _DOMAIN = "graftseg"
 class _Tile(nn.Module):
     """Images (batch, planes, H, W) and their places (H / 16, W / 16, 2) to logits (batch, heads, H, W)."""
 
-    def __init__(self, network: Segmenter, view: View) -> None:
+    def __init__(self, network: Segmenter, inference: Inference) -> None:
         super().__init__()
         self.network = network
-        self.run = network.in_a_row if view.sharing_mm else network.forward
+        self.run = network.forward_shared if inference.sharing_mm else network.forward
 
-    def forward(self, images: Tensor, places: Tensor) -> Tensor:
-        return self.run(images, places.expand(images.shape[0], -1, -1, -1))
+    def forward(self, images: Tensor, coordinates: Tensor) -> Tensor:
+        return self.run(images, coordinates.expand(images.shape[0], -1, -1, -1))
 
 
 class _Chances(nn.Module):
@@ -42,18 +44,18 @@ class _Chances(nn.Module):
     The box (4,) is their top, left, bottom and right, as shares of the whole slice.
     """
 
-    def __init__(self, view: View, heads: int) -> None:
+    def __init__(self, inference: Inference, heads: int) -> None:
         super().__init__()
-        self.flips, self.heads = view.flips, heads
+        self.flips, self.heads = inference.flips, heads
 
     def forward(self, images: Tensor, box: Tensor) -> Tensor:
         counts = (side // STRIDE for side in images.shape[2:])
         y, x = (box[i] + (box[i + 2] - box[i]) * (torch.arange(n) + 0.5) / n for i, n in enumerate(counts))
-        places = torch.stack(torch.meshgrid(y, x, indexing="ij")[::-1], -1) * 2 - 1
+        coordinates = torch.stack(torch.meshgrid(y, x, indexing="ij")[::-1], -1) * 2 - 1
         shown = torch.cat([_flipped(images, axes) for axes in self.flips])
         shape = shown.shape[0], self.heads, *shown.shape[2:]
         logits = torch.onnx.ops.symbolic(
-            f"{_DOMAIN}::tiled", (shown, places), dtype=shown.dtype, shape=shape, version=1
+            f"{_DOMAIN}::tiled", (shown, coordinates), dtype=shown.dtype, shape=shape, version=1
         )
         logits = logits.unflatten(0, (len(self.flips), -1))
         return torch.stack([_flipped(logits[i], axes) for i, axes in enumerate(self.flips)]).mean(0).sigmoid()
@@ -64,7 +66,7 @@ def _flipped(images: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def check_exportable(expert: Expert) -> None:
-    if expert.recipe.gate or expert.recipe.draws_slabs:
+    if expert.recipe.gate or input_shape(expert.recipe).is_slab:
         cause = "a gate, which keeps its updates from being merged" if expert.recipe.gate else "a Swin backbone"
         raise GraftsegError(
             f"'{expert.name}' cannot be exported to ONNX, since its recipe '{expert.recipe.name}' has {cause}. "
@@ -79,12 +81,19 @@ def graph(expert: Expert, model: Snapshot) -> bytes:
 
     from graftseg.sharing.onnx import tiling as onnx_tiling
 
-    view = expert.plan.view
-    images, sides = torch.zeros(5, view.channels * len(view.context_mm), 3 * STRIDE, 4 * STRIDE), (0, 2, 3)
-    with trial(model) as library:
-        tile = _Tile(library.network(expert), view)
-        network = _exported(tile, images=(images, sides), places=(torch.zeros(3, 4, 2), (0, 1)))
-    whole = _exported(_Chances(view, len(expert.heads)), images=(images, sides), box=(torch.tensor([0.0, 0, 1, 1]), ()))
+    preprocessing = expert.plan.preprocessing
+    images, sides = (
+        torch.zeros(5, preprocessing.planes, 3 * STRIDE, 4 * STRIDE),
+        (0, 2, 3),
+    )
+    with trial(model) as cache:
+        tile = _Tile(cache.network(expert), expert.plan.inference)
+        network = _exported(tile, images=(images, sides), coordinates=(torch.zeros(3, 4, 2), (0, 1)))
+    whole = _exported(
+        _Chances(expert.plan.inference, len(expert.heads)),
+        images=(images, sides),
+        box=(torch.tensor([0.0, 0, 1, 1]), ()),
+    )
     tiling = onnx_tiling.tiled, onnx_tiling.span, onnx_tiling.tile_count
     whole.functions.extend([*(each.to_function_proto() for each in tiling), _as_function(network, "tile")])
     whole = onnx.inliner.inline_local_functions(whole)

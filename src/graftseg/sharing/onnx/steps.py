@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from graftseg.labels.hierarchy import ancestors, within
-from graftseg.networks.segmenter import IN_A_ROW
+from graftseg.networks.segmenter import SHARED_SLICES
 from graftseg.postprocessing.cleanup import SURE, known_single
-from graftseg.postprocessing.thresholding import Ranking
+from graftseg.postprocessing.thresholding import Thresholding
 from graftseg.store.records import Expert
 
 FORMAT = 1
@@ -71,7 +71,7 @@ _SWEEP = (
 )
 _SHARE = (
     "The graph takes a batch for neighbouring slices, and shares work among them. If k * gap is at most `sharing_mm`, "
-    f"cut each run of slices with the same crop into batches of {IN_A_ROW}, from its start. "
+    f"cut each run of slices with the same crop into batches of {SHARED_SLICES}, from its start. "
     "Otherwise run them one by one."
 )
 _RESIZE = "Resize the chances to the slice's own rows and columns, bilinear between pixel centres, not antialiased."
@@ -93,27 +93,37 @@ _CHECKS = (
 _WRITE = "Replace each head by its `label`, and turn the axes back to the input's."
 
 
+_NUMBERS = (
+    *("windows", "slice_axis", "pixel_mm", "side_px", "context_mm"),
+    *("step_mm", "smoothing_mm", "threshold", "levelled_by", "sharing_mm"),
+)
+
+
 def steps(expert: Expert) -> dict[str, Any]:
     """As values that JSON can hold. Only the steps that this expert needs are listed, in their order."""
-    view, names = expert.plan.view, [head.name for head in expert.heads]
-    is_whole = all(head.single_piece for head in expert.heads)
-    locating = view.locating if view.locating and (view.locating.frame or is_whole) else None
+    preprocessing, names = expert.plan.preprocessing, [head.name for head in expert.heads]
+    is_whole = all(head.single_component for head in expert.heads)
+    roi = (
+        expert.plan.inference.roi
+        if expert.plan.inference.roi and (expert.plan.inference.roi.frame or is_whole)
+        else None
+    )
     described = {
-        **(_PICTURE if view.is_for_pictures else _VOLUME),
-        "window": None in view.windows and _OWN_WINDOW,
+        **(_PICTURE if preprocessing.is_2d else _VOLUME),
+        "window": None in preprocessing.windows and _OWN_WINDOW,
         "normalise": _NORMALISE,
         "run": _RUN,
-        "locate": locating and _LOCATE.format(_FOLLOWING if locating.follows else _FIXED),
-        "level": locating and view.levelled_by and _LEVEL,
-        "sweep": not view.is_for_pictures and _SWEEP,
-        "share": view.sharing_mm and _SHARE,
+        "locate": roi and _LOCATE.format(_FOLLOWING if roi.follows else _FIXED),
+        "level": roi and expert.plan.inference.normalising_organ and _LEVEL,
+        "sweep": not preprocessing.is_2d and _SWEEP,
+        "share": expert.plan.inference.sharing_mm and _SHARE,
         "resize": _RESIZE,
         "label": _LABEL,
-        "clean": any(head.single_piece for head in expert.heads) and _CLEAN,
+        "clean": expert.plan.postprocessing.cleanup and any(head.single_component for head in expert.heads) and _CLEAN,
         "write": _WRITE,
     }
-    planes = view.channels * len(view.context_mm)
-    numbers = {"windows", "slice_axis", "pixel_mm", "side_px", "context_mm", "step_mm", "smoothing_mm", "threshold"}
+    planes = preprocessing.planes
+    stored = expert.plan.model_dump(mode="json")["view"]
     return {
         "format": FORMAT,
         WEIGHTS_KEY: expert.weights.sha256,
@@ -124,8 +134,8 @@ def steps(expert: Expert) -> dict[str, Any]:
         },
         "outputs": {"chances": f"float32 (batch, {len(names)}, height, width), from 0 to 1, in the order of `heads`"},
         "steps": {name: text for name, text in described.items() if text},
-        **view.model_dump(mode="json", include=numbers | {"levelled_by", "sharing_mm"}),
-        "locating": locating and locating.model_dump(mode="json") | {"frame": list(locating.frame or names)},
+        **{key: stored[key] for key in _NUMBERS},
+        "locating": roi and roi.model_dump(mode="json") | {"frame": list(roi.frame or names)},
         "heads": _heads(expert),
     }
 
@@ -142,17 +152,17 @@ def _heads(expert: Expert) -> list[dict[str, Any]]:
     """`members` are a head and those inside it. A guide is not put out, so it has the label of what is around it."""
     names, parents = [head.name for head in expert.heads], expert.parents
     values = {structure.name: structure.value for structure in expert.structures}
-    ranking = Ranking.of(expert.heads, parents, expert.plan.view.threshold)
+    thresholding = Thresholding.of(expert.heads, parents, expert.plan.postprocessing.threshold)
     return [
         {
             "name": head.name,
             "label": next((values[n] for n in (head.name, *ancestors(head.name, parents)) if n in values), 0),
             "rank": rank,
             "outermost": is_outermost,
-            "single_piece": head.single_piece,
+            "single_piece": head.single_component,
             "known_single": head.name in known_single(expert.heads, parents),
             "inside": [outer for outer in ancestors(head.name, parents) if outer in names],
             "members": [name for name, is_in in zip(names, within(head.name, names, parents), strict=True) if is_in],
         }
-        for head, rank, is_outermost in zip(expert.heads, ranking.ranks, ranking.outermost, strict=True)
+        for head, rank, is_outermost in zip(expert.heads, thresholding.ranks, thresholding.outermost, strict=True)
     ]

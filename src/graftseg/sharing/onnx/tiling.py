@@ -8,7 +8,7 @@ from onnxscript import opset18 as op
 from onnxscript.values import Opset
 
 from graftseg.inference.tiling import MARGIN_TOKENS, TILE_TOKENS
-from graftseg.networks.segmenter import STRIDE
+from graftseg.networks.contract import STRIDE
 
 OWN = Opset("graftseg", 1)
 """The domain of these functions, and of the network, `tile`, which they call."""
@@ -32,9 +32,9 @@ def span(length: INT64, index: INT64) -> tuple[INT64, INT64, INT64, INT64]:
 
 
 @script(OWN, default_opset=op)
-def tiled(images: FLOAT, places: FLOAT) -> FLOAT:
-    rows = op.Shape(places, start=0, end=1)
-    columns = op.Shape(places, start=1, end=2)
+def tiled(images: FLOAT, coordinates: FLOAT) -> FLOAT:
+    rows = op.Shape(coordinates, start=0, end=1)
+    columns = op.Shape(coordinates, start=1, end=2)
     strips = op.SequenceEmpty()
     for row in range(op.Squeeze(tile_count(rows))):
         top, bottom, kept_top, kept_bottom = span(rows, row)
@@ -44,7 +44,7 @@ def tiled(images: FLOAT, places: FLOAT) -> FLOAT:
             starts = op.Concat(top, left, axis=0)
             stops = op.Concat(bottom, right, axis=0)
             shown = op.Slice(images, starts * STRIDE, stops * STRIDE, [2, 3])
-            logits = OWN.tile(shown, op.Slice(places, starts, stops, [0, 1]))
+            logits = OWN.tile(shown, op.Slice(coordinates, starts, stops, [0, 1]))
             kept_starts = op.Concat(kept_top, kept_left, axis=0)
             kept_stops = op.Concat(kept_bottom, kept_right, axis=0)
             tiles = op.SequenceInsert(tiles, op.Slice(logits, kept_starts * STRIDE, kept_stops * STRIDE, [2, 3]))

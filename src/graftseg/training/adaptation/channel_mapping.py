@@ -1,16 +1,14 @@
 """Without the source, an expert first has to be shown the target in the way that it reads best."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
-from graftseg.config.budget import Budget
-from graftseg.networks.segmenter import Segmenter, rewired
-from graftseg.store.records import Expert
-from graftseg.training.adaptation.quality import Judge
-from graftseg.training.fitting import Blueprint
+from graftseg.networks.segmenter import Segmenter, with_channel_mapping
+from graftseg.training.adaptation.quality import QualityEstimator
+from graftseg.training.fitting import TrainingConfig
 from graftseg.transforms.sampling import Sampler
 
 _TRIAL_SLICES, _LEAST_CASES, _MOST_CASES = 100, 2, 12
@@ -20,41 +18,40 @@ _BUDGET_SHARE = 0.15
 
 
 def best_start(
-    expert: Expert,
-    weights: Mapping[str, Tensor],
-    prototypes: Tensor | None,
-    blueprint: Blueprint,
-    target: Sampler,
-    judge: Judge,
-    budget: Budget,
+    config: TrainingConfig, prototypes: Tensor | None, target: Sampler, judge: QualityEstimator
 ) -> Segmenter:
     """Of a few ways to feed it the target's channels, that whose drawings fit its priors and prototypes best.
 
     Each is tried with batch norms that have the target's statistics, and the first with the source's too.
     """
-    until_s = budget.elapsed_s + budget.share_s(_BUDGET_SHARE)
-    crops = [target.batch(_NORM_CROPS).to(blueprint.compute.device) for _ in range(_NORM_BATCHES)]
+    assert config.initial
+    expert, weights, is_late = config.initial, config.initial_weights, config.budget.deadline(_BUDGET_SHARE)
+    crops = [target.batch(_NORM_CROPS).to(config.compute.device) for _ in range(_NORM_BATCHES)]
     entries = judge.entries[: max(_TRIAL_SLICES // judge.entries[0].slicing.count, _LEAST_CASES)][:_MOST_CASES]
 
     def trials() -> Iterator[Segmenter]:
-        for number, mixing in enumerate(_mixings(expert.plan.view.channels, blueprint.design.channels)):
-            if number and budget.elapsed_s > until_s:
+        for number, mixing in enumerate(
+            _mixings(expert.plan.preprocessing.channels, config.spec.plan.preprocessing.channels)
+        ):
+            if number and is_late():
                 return
             if not number:
-                yield blueprint.trainable(expert, rewired(weights, mixing))
-            network = blueprint.trainable(expert, rewired(weights, mixing)).train()
+                yield config.trainable(with_channel_mapping(weights, mixing))
+            network = config.trainable(with_channel_mapping(weights, mixing)).train()
             for norm in (module for module in network.modules() if isinstance(module, nn.BatchNorm2d)):
                 norm.reset_running_stats()
                 norm.momentum = None
-            with torch.no_grad(), blueprint.compute.autocast():
+            with torch.no_grad(), config.compute.autocast():
                 for batch in crops:
-                    network(batch.images, batch.places)
+                    network(batch.images, batch.coordinates)
             yield network
 
     def merit(network: Segmenter) -> float:
-        judgement = judge.judge(blueprint.frozen(network.own_weights()), iter(entries), prototypes, is_quick=True)
-        signs = judgement.signs(judge.proposer.heads).values()
-        return fmean(each.quality * (1 if each.likeness is None else each.likeness) for each in signs)
+        judgement = judge.judge(config.frozen(network.own_weights()), iter(entries), prototypes, is_quick=True)
+        estimates = judgement.estimates(judge.proposer.heads).values()
+        return fmean(
+            each.quality * (1 if each.prototype_similarity is None else each.prototype_similarity) for each in estimates
+        )
 
     return max(trials(), key=merit)
 

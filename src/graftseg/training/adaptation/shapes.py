@@ -12,7 +12,7 @@ from graftseg.labels.maps import Mask
 from graftseg.planning.shapes import Shape, measure
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.edges import edge_alignment
-from graftseg.transforms.label_codes import Coded
+from graftseg.transforms.label_codes import EncodedLabels
 
 _USUAL_SCATTERS, _LEAST_LEEWAY = 1.5, 0.25  # of the log of the thickness
 _CONTACT_LEEWAY = 0.2  # of a structure's surface
@@ -32,7 +32,7 @@ def shape_fits(
     codes = np.zeros((len(slices), *slices.shape[2:]), np.min_scalar_type(len(priors) + 1))
     for index, mask in masks.items():
         codes[mask] = index + 1
-    shapes = measure(Coded.plain(codes, [True] * len(priors)), spacing.tolist())
+    shapes = measure(EncodedLabels.plain(codes, [True] * len(priors)), spacing.tolist())
     fits = {index: _edge_fit(mask, slices) for index, mask in masks.items()}
     gains = np.zeros((len(priors), len(priors)))  # in the share of each one's surface that lies against each other
     for index in masks:
@@ -50,7 +50,7 @@ def shape_fits(
 
 def _edge_fit(mask: Mask, slices: Tensor) -> float:
     held = np.flatnonzero(mask.any((1, 2)))
-    some = np.unique(np.quantile(held, (np.arange(_SLICES) + 0.5) / _SLICES, method="nearest"))
+    some = np.unique(np.quantile(held, (np.arange(_SLICES) + 0.5) / _SLICES, method="nearest")).astype(int).tolist()
     alignment = np.mean([edge_alignment(slices[z].float(), torch.from_numpy(mask[z, None]).float()) for z in some])
     return float(np.interp(alignment, (_BY_CHANCE, _ALIGNED), (0, 1)))
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.config.recipe import Prototyping
+from graftseg.config.adaptation import PrototypeSettings
 
 
-def members_of(chances: Tensor, confidence: float = 0.5) -> Tensor:
+def members_of(probabilities: Tensor, confidence: float = 0.5) -> Tensor:
     """From chances (batch, structures, ..., H, W), for features with half of their rows and columns."""
-    chances = chances.detach()[..., ::2, ::2].flatten(2)
-    return torch.cat([chances.amax(1, keepdim=True) < 1 - confidence, chances > confidence], 1).float()
+    probabilities = probabilities.detach()[..., ::2, ::2].flatten(2)
+    return torch.cat([probabilities.amax(1, keepdim=True) < 1 - confidence, probabilities > confidence], 1).float()
 
 
 def prototypes(embedded: Tensor, members: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def contrastive_loss(centres: Tensor, entries: Tensor, top_k: int, temperature: 
 class PrototypeLoss(nn.Module):
     """The last two terms of Eq. 7, against one dictionary."""
 
-    def __init__(self, settings: Prototyping, structures: int, width: int) -> None:
+    def __init__(self, settings: PrototypeSettings, structures: int, width: int) -> None:
         super().__init__()
         self.settings, self.dictionary = settings, Dictionary(structures + 1, settings.dictionary, width)
 

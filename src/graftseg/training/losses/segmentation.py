@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.config.recipe import LossWeights
-from graftseg.training.parallel import team_mean
+from graftseg.config.training import LossWeights
+from graftseg.training.losses.distributed import mean_over_processes
 
 
 def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: LossWeights, members: int = 1) -> Tensor:
@@ -20,8 +20,8 @@ def segmentation_loss(logits: Tensor, targets: Tensor, known: Tensor, weights: L
     shared, predicted, labelled = overlap_counts(logits.sigmoid() * known, targets * known)
     present = labelled > 0
     sums = torch.stack([predicted * ~present, present]).sum(1)
-    strays, holders = team_mean(sums) * members if members > 1 else sums
-    misses = 1 - (2 * shared + 1) / (predicted + strays / holders.detach().clamp(min=1) + labelled + 1)
+    false_positives, holders = mean_over_processes(sums) * members if members > 1 else sums
+    misses = 1 - (2 * shared + 1) / (predicted + false_positives / holders.detach().clamp(min=1) + labelled + 1)
     dice: Tensor = (misses * present).sum() * members / holders.detach().sum().clamp(min=1)
     structures = logits.shape[1]
     # The mean over structures thins out as they get more; their whole sum would drown the Dice.

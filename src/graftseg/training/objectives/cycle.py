@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.config.recipe import Cycling, Prototyping, Schedule
+from graftseg.config.adaptation import CycleSettings, PrototypeSettings
+from graftseg.config.training import Schedule
 from graftseg.networks.cycle import Cycle, patch_discriminator
 from graftseg.networks.seeding import Seeded
 from graftseg.training.losses.adversarial import discriminator_loss, least_squares
 from graftseg.training.losses.prototypes import PrototypeLoss
 from graftseg.training.losses.segmentation import segmentation_loss
-from graftseg.training.objectives import Objective
+from graftseg.training.objective import Objective
 from graftseg.training.optimizers import Optimizer
 from graftseg.transforms.sampling import Batch
 
@@ -24,32 +25,34 @@ class CyclePrototypes(Objective):
     G_S's outputs and G_T's."""
 
     network: Cycle
-    cycling: Cycling
-    prototyping: Prototyping
+    cycling: CycleSettings
+    prototyping: PrototypeSettings
     schedule: Schedule
     draw_source: Callable[[], Batch]
     draw_target: Callable[[], Batch]
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        design = self.network.design
-        widths = (design.channels * design.slices,) * 2 + (design.heads,) * 2
+        spec = self.network.spec
+        widths = (spec.plan.preprocessing.planes,) * 2 + (spec.heads,) * 2
         with Seeded(0):
             self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
-        self.b_s, self.b_t = (PrototypeLoss(self.prototyping, design.heads, design.decoder.widths[0]) for _ in range(2))
+        self.b_s, self.b_t = (
+            PrototypeLoss(self.prototyping, spec.heads, spec.recipe.decoder.widths[0]) for _ in range(2)
+        )
         self.carried.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
         self.carried.to(self.compute.device)
         rate = {"learning_rate": self.cycling.discriminator_rate}
-        self._optimizer = Optimizer(self.discriminators, self.schedule.model_copy(update=rate))
+        self._optimizer = Optimizer(self.discriminators, self.schedule.replace(**rate))
 
     def loss(self, done: float) -> Tensor:
         source, target = (draw().to(self.compute.device) for draw in (self.draw_source, self.draw_target))
         g_s, g_t, cycling = self.network.source, self.network, self.cycling
         with self.compute.autocast():
-            s = g_s.generate(source.images, source.places)
-            s_t = g_t.generate(s.translated, source.places)
-            t = g_t.generate(target.images, target.places)
-            t_s = g_s.generate(t.translated, target.places)
+            s = g_s.generate(source.images, source.coordinates)
+            s_t = g_t.generate(s.translated, source.coordinates)
+            t = g_t.generate(target.images, target.coordinates)
+            t_s = g_s.generate(t.translated, target.coordinates)
         self.remember(s_t.features, source.targets)
         real = source.images, target.images, s.logits.sigmoid(), s_t.logits.sigmoid()
         fake = t.translated, s.translated, t_s.logits.sigmoid(), t.logits.sigmoid()

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftseg.config.recipe import Adapting
+from graftseg.config.adaptation import AdaptationSettings
 from graftseg.training.losses.prototypes import PrototypeLoss
 from graftseg.training.losses.segmentation import segmentation_loss
-from graftseg.training.objectives import Objective
+from graftseg.training.objective import Objective
 from graftseg.training.pseudo_labels.teacher import Teacher
 from graftseg.transforms.domain_sampling import Domain
 from graftseg.transforms.sampling import Batch, Sampler
@@ -19,9 +19,6 @@ _FOLLOW_EVERY, _LABEL_EVERY = 4, 20
 _LABELLED_PER_TRAINED_PX = 0.8
 _LAST_LABELS = 0.92  # later ones would hardly be learned
 _TRUSTED = (0.5, 0.85)  # the share of each structure's labels, at first and at the end
-# Where the source and the restyling begin and end to fade out, as shares of the teacher's time. CT's values are
-# calibrated, so a network gains by relying on them. In other scans it would drift with its own labels.
-_FADING_IN_CT, _FADING = (0.4, 0.8), (0.9, 1.5)
 _SOURCE_SHARE = 0.45
 
 
@@ -29,7 +26,7 @@ _SOURCE_SHARE = 0.45
 class SelfTraining(Objective):
     """`sampler_of` draws crops from a domain. With no `source`, the `stored` prototypes stand in for the source's."""
 
-    settings: Adapting
+    settings: AdaptationSettings
     source: Sampler | None
     teacher: Teacher
     sampler_of: Callable[[Domain], Sampler]
@@ -38,7 +35,6 @@ class SelfTraining(Objective):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._begins = 1 - self.settings.teaching if self.source else 0.0
-        self._fading = _FADING_IN_CT if self.teacher.is_ct else _FADING
         self._steps = 0
         self._target: Sampler | None = None
         self._prototyping: PrototypeLoss | None = None
@@ -55,7 +51,7 @@ class SelfTraining(Objective):
     def loss(self, done: float) -> Tensor:
         batch, sources = self._draw(done)
         batch = batch.to(self.compute.device)
-        logits, features = self.see(batch.images, batch.places)
+        logits, features = self.logits_and_features(batch.images, batch.coordinates)
         self.remember(features[:sources], batch.targets[:sources])
         loss = segmentation_loss(logits, batch.targets, batch.known, self.weights)
         if self._prototyping is not None:
@@ -77,7 +73,7 @@ class SelfTraining(Objective):
         if self.source and done < self._begins:
             return self.source.batch(), self.source.plan.batch
         late = (done - self._begins) / (1 - self._begins)
-        support = float(np.interp(late, self._fading, (1, 0)))
+        support = float(np.interp(late, teacher.plan.fading, (1, 0)))
         if not self._target or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
             if self._target:
                 plan = self._target.plan

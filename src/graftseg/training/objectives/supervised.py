@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graftseg.training.losses.segmentation import overlap_counts, segmentation_loss
-from graftseg.training.objectives import Objective
+from graftseg.training.objective import Objective
 from graftseg.transforms.sampling import Batch
 
 
@@ -22,9 +22,9 @@ class Supervised(Objective):
 
     def loss(self, done: float) -> Tensor:
         batch = self.draw()
-        logits, features = self.see(batch.images, batch.places)
+        logits, features = self.logits_and_features(batch.images, batch.coordinates)
         self.remember(features, batch.targets)
-        return segmentation_loss(logits, batch.targets, batch.known, self.weights, self.compute.team.size)
+        return segmentation_loss(logits, batch.targets, batch.known, self.weights, self.compute.processes.size)
 
     @torch.no_grad()
     def validate(self) -> float | None:
@@ -32,7 +32,9 @@ class Supervised(Objective):
             return None
         started = time.monotonic()
         counts = [
-            overlap_counts((self.see(b.images, b.places)[0] > 0) * b.known, (b.targets > 0.5) * b.known)
+            overlap_counts(
+                (self.logits_and_features(b.images, b.coordinates)[0] > 0) * b.known, (b.targets > 0.5) * b.known
+            )
             for b in self.held_out
         ]
         shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()

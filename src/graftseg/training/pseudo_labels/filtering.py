@@ -17,9 +17,9 @@ from torch.nn import functional as F
 from graftseg.labels.boxes import Box
 from graftseg.labels.maps import Mask
 from graftseg.store.priors import Prior
-from graftseg.training.pseudo_labels.candidates import Piece, candidates_in, choose
-from graftseg.training.pseudo_labels.predictions import Proposal
-from graftseg.transforms.label_codes import Coded
+from graftseg.training.pseudo_labels.candidates import Component, candidates_in, choose
+from graftseg.training.pseudo_labels.predictions import RawPrediction
+from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.slice_cache import DARK, Entry
 
 _FAINTEST = 0.05  # no chance below this ever counts
@@ -38,23 +38,23 @@ _SQUARE = (1, 3, 3)
 
 
 @dataclass(frozen=True)
-class Vetted:
-    """`merit` ranks each drawn structure among other scans'. `strays` were drawn, and are background."""
+class PseudoLabels:
+    """`merit` ranks each drawn structure among other scans'. `false_positives` were drawn, and are background."""
 
-    coded: Coded
+    encoded: EncodedLabels
     merit: dict[int, float]
-    strays: Mask
+    false_positives: Mask
 
 
-def vet(
-    proposal: Proposal,
+def filter_pseudo_labels(
+    proposal: RawPrediction,
     entry: Entry,
     slices: Tensor,
     outermost: Mapping[int, Sequence[int]],
     priors: Sequence[Prior | None],
-    is_ct: bool,
-) -> Vetted:
-    chance, unknown_code = proposal.chance, len(priors) + 1
+    keeps_dim_rim: bool,
+) -> PseudoLabels:
+    probability, unknown_code = proposal.probability, len(priors) + 1
     values = F.avg_pool2d(slices.float(), 3, 1, 1, count_include_pad=False).movedim(1, 0).numpy()
     lit = (slices > (entry.darkest + DARK)[:, None, None]).any(1).numpy()
     claims = {index: _Claim.of(index, proposal, lit, priors[index]) for index in outermost}
@@ -82,58 +82,60 @@ def vet(
         if index in looks:
             mask, doubt = _outline(mask, claimed, looks[index].matches(values[:, *box]), reach, may_grow)
             # An organ's rim and ends may be dimmer than its middle. Cut off at each round, they would wear it away.
-            if not is_ct:  # there an organ is even, and what differs is a neighbour
+            if keeps_dim_rim:
                 beside = ndimage.maximum_filter(mask, tuple(2 * np.maximum(reach // 2, 1) + 1))
-                mask |= claimed & beside & (chance[box] > _SURE)
+                mask |= claimed & beside & (probability[box] > _SURE)
                 doubt &= ~mask
-            doubt |= mask & claimed & (chance[box] < _SURE * 2 * claims[index].threshold)
+            doubt |= mask & claimed & (probability[box] < _SURE * 2 * claims[index].threshold)
         else:
-            hinted = (proposal.outer[box] == index + 1) & (chance[box] > _UNSURE)
-            doubt = ndimage.binary_propagation(mask, mask=hinted | mask) & (chance[box] < _SURE)
-        codes[box][mask & (claimed | (chance[box] < 0.5))] = index + 1  # a neighbour may look the same
+            hinted = (proposal.outer[box] == index + 1) & (probability[box] > _UNSURE)
+            doubt = ndimage.binary_propagation(mask, mask=hinted | mask) & (probability[box] < _SURE)
+        codes[box][mask & (claimed | (probability[box] < 0.5))] = index + 1  # a neighbour may look the same
         unknown[box] |= doubt
     for index in outermost:  # of a structure that comes and goes, a faint piece may be a true one
         if not ((prior := priors[index]) and prior.is_expected):
-            unknown |= (proposal.outer == index + 1) & (chance > _UNSURE) & (chance < _SURE)
-    unknown &= (codes == 0) | (chance < _SURE) | proposal.torn
-    strays = (chance > _STRAY) & (codes == 0) & ~unknown
+            unknown |= (proposal.outer == index + 1) & (probability > _UNSURE) & (probability < _SURE)
+    unknown &= (codes == 0) | (probability < _SURE) | proposal.torn
+    false_positives = (probability > _STRAY) & (codes == 0) & ~unknown
     np.copyto(codes, proposal.inner, where=(codes > 0) & (proposal.inner > 0))
     codes[unknown] = unknown_code
     # An organ that was not found lies somewhere, so nothing is known to be outside it.
     missed = {
         each for i, own in outermost.items() if i not in chosen and (p := priors[i]) and p.is_expected for each in own
     }
-    merit = {index: piece.chance * piece.fit**0.25 for index, piece in chosen.items()}
-    return Vetted(Coded.plain(codes, [index not in missed for index in range(len(priors))]), merit, strays)
+    merit = {index: piece.probability * piece.fit**0.25 for index, piece in chosen.items()}
+    return PseudoLabels(
+        EncodedLabels.plain(codes, [index not in missed for index in range(len(priors))]), merit, false_positives
+    )
 
 
 @dataclass(frozen=True)
 class _Claim:
     """The voxels that could be one structure's. If it has to be there, `threshold` falls until there are enough."""
 
-    proposal: Proposal
+    proposal: RawPrediction
     index: int
     lit: Mask | None
     threshold: float
 
     @classmethod
-    def of(cls, index: int, proposal: Proposal, lit: Mask, prior: Prior | None) -> _Claim:
+    def of(cls, index: int, proposal: RawPrediction, lit: Mask, prior: Prior | None) -> _Claim:
         if not (prior and prior.is_expected):
             return cls(proposal, index, None, 0.5)
         usual = math.exp(prior.log_size.middle) / proposal.spacing.prod()
-        own = (proposal.outer == index + 1) & (proposal.chance > _FAINTEST)
+        own = (proposal.outer == index + 1) & (proposal.probability > _FAINTEST)
         is_lit = not prior.is_dark and (own & lit).sum() > _LIT_SHARE * usual
-        chances, least = (
-            np.sort(proposal.chance[own & lit if is_lit else own]),
+        probabilities, least = (
+            np.sort(proposal.probability[own & lit if is_lit else own]),
             usual / math.exp(2 * prior.log_size.scatter),
         )
-        threshold = min(float(chances[-math.ceil(least)]), 0.5) if least < len(chances) else _FAINTEST
+        threshold = min(float(probabilities[-math.ceil(least)]), 0.5) if least < len(probabilities) else _FAINTEST
         return cls(proposal, index, lit if is_lit else None, threshold)
 
     def above(self, share: float = 1, box: Box = ()) -> Mask:
         """Those that reach this share of the threshold: in `box`, or in the whole scan."""
         least = max(self.threshold * share, _FAINTEST)
-        mask: Mask = (self.proposal.outer[box] == self.index + 1) & (self.proposal.chance[box] >= least)
+        mask: Mask = (self.proposal.outer[box] == self.index + 1) & (self.proposal.probability[box] >= least)
         return mask if self.lit is None else mask & self.lit[box]
 
 
@@ -149,15 +151,17 @@ class _Look:
     may_grow: bool
 
     @classmethod
-    def of(cls, values: NDArray[np.float32], piece: Piece, proposal: Proposal, prior: Prior | None) -> _Look | None:
+    def of(
+        cls, values: NDArray[np.float32], piece: Component, proposal: RawPrediction, prior: Prior | None
+    ) -> _Look | None:
         """None unless it is an organ, and most of it has that look or the rest makes it too large: it may have two."""
         own = piece.mask & (proposal.inner[piece.box] == 0)
         if not (prior and prior.is_organ and own.any()):
             return None
         if ndimage.minimum_filter(own, _SQUARE, mode="constant").sum() < _THIN * own.sum():
             return None  # a thin wall's values are mixed with its neighbours' throughout
-        chances, found = proposal.chance[piece.box][own], values[:, *piece.box][:, own]
-        ordered = np.sort(found[:, chances >= np.quantile(chances, 0.3)])
+        probabilities, found = proposal.probability[piece.box][own], values[:, *piece.box][:, own]
+        ordered = np.sort(found[:, probabilities >= np.quantile(probabilities, 0.3)])
         half = ordered.shape[1] // 2
         widths = ordered[:, half:] - ordered[:, : ordered.shape[1] - half]
         lows = ordered[np.arange(len(ordered)), widths.argmin(1)]

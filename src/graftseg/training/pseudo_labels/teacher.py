@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from graftseg.config.budget import Budget
 from graftseg.networks.segmenter import Segmenter
 from graftseg.store.priors import Prior
 from graftseg.training.averaging import WeightAverage
-from graftseg.training.fitting import Blueprint
-from graftseg.training.pseudo_labels.filtering import vet
-from graftseg.training.pseudo_labels.predictions import Proposer
+from graftseg.training.fitting import TrainingConfig
+from graftseg.training.pseudo_labels.filtering import filter_pseudo_labels
+from graftseg.training.pseudo_labels.predictions import CachedScanPredictor
 from graftseg.transforms.domain_sampling import Domain
 from graftseg.transforms.slice_cache import Entry
 
@@ -27,10 +26,11 @@ class Teacher:
     """`priors` are what its labels are held to."""
 
     def __init__(
-        self, target: Domain, proposer: Proposer, priors: Sequence[Prior | None], blueprint: Blueprint, budget: Budget
+        self, target: Domain, proposer: CachedScanPredictor, priors: Sequence[Prior | None], config: TrainingConfig
     ) -> None:
         self._target, self._proposer, self._priors = target, proposer, priors
-        self._blueprint, self._budget, self.is_ct = blueprint, budget, any(proposer.view.windows)
+        assert config.plan.self_training
+        self._config, self._budget, self.plan = config, config.budget, config.plan.self_training
         self._average = WeightAverage(_FOLLOWING)
         self._waiting = deque(range(len(target.entries)))
         self._labelled: dict[int, tuple[Entry, dict[int, float]]] = {}
@@ -42,7 +42,7 @@ class Teacher:
 
     def begin(self) -> None:
         """Label enough scans to start on."""
-        network, slices = self._blueprint.frozen(self._average.weights), 0
+        network, slices = self._config.frozen(self._average.weights), 0
         until_s = self._budget.elapsed_s + self._budget.left_s * _FIRST_SHARE
         for count in range(1, len(self._waiting) + 1):
             slices += self._label(network).slicing.count
@@ -57,7 +57,7 @@ class Teacher:
         """
         self._owed_px += pixels
         due = int(len(self._waiting) * (1 + _RELABELLINGS * done)) - self._looks
-        network = self._blueprint.frozen(self._average.weights) if self._owed_px > 0 and due > 0 else None
+        network = self._config.frozen(self._average.weights) if self._owed_px > 0 and due > 0 else None
         for _ in range(min(due, len(self._waiting))):
             if network and self._owed_px > 0:
                 self._label(network)
@@ -70,20 +70,22 @@ class Teacher:
         entry, cache = self._target.entries[number], self._target.cache
         slices, run = cache.slices(entry), self._runs.pop(number, range(entry.slicing.count))
         proposal = proposer.propose(network, entry, slices, run)
-        vetted = vet(proposal, entry, slices, proposer.outermost, self._priors, self.is_ct)
-        labelled = cache.relabel(entry, vetted.coded, vetted.strays)
-        self._labelled[number] = labelled, vetted.merit
+        pseudo_labels = filter_pseudo_labels(
+            proposal, entry, slices, proposer.outermost, self._priors, self.plan.keeps_dim_rim
+        )
+        labelled = cache.relabel(entry, pseudo_labels.encoded, pseudo_labels.false_positives)
+        self._labelled[number] = labelled, pseudo_labels.merit
         self._owed_px -= proposer.pixels(entry, run)
         # Once all organs are found, every other look stays near them. The whole ones find the strays.
         organs = [self._priors[index] for index in proposer.outermost]
         if (
             len(run) == entry.slicing.count
-            and labelled.places
-            and all(labelled.drawn)
+            and labelled.foreground
+            and all(labelled.annotated)
             and all(p and p.is_single for p in organs)
         ):
-            held = np.concatenate([places[:, 0] for places in labelled.places.values()]).astype(int)
-            margin = round(_MARGIN_PX * (proposer.view.pixel_mm or 0) / entry.slicing.gap_mm)
+            held = np.concatenate([places[:, 0] for places in labelled.foreground.values()]).astype(int)
+            margin = round(_MARGIN_PX * (proposer.plan.preprocessing.pixel_mm or 0) / entry.slicing.gap_mm)
             self._runs[number] = range(max(held.min() - margin, 0), min(held.max() + margin + 1, entry.slicing.count))
         return labelled
 
@@ -97,6 +99,6 @@ class Teacher:
         entries = []
         for entry, merit in self._labelled.values():
             doubted = tuple(index for index, own in merit.items() if own < bars[index])
-            places = {index: at for index, at in entry.places.items() if index not in doubted}
-            entries.append(replace(entry, doubted=doubted, places=places))
+            places = {index: at for index, at in entry.foreground.items() if index not in doubted}
+            entries.append(replace(entry, doubted=doubted, foreground=places))
         return replace(self._target, entries=entries)

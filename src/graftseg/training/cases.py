@@ -1,0 +1,164 @@
+"""The cases of a training run, in an order that makes any first part of them a fair sample."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from graftseg.config.budget import Budget
+from graftseg.config.training import ReadingSettings
+from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, read_each, split, survey
+from graftseg.datasets.inputs import MAX_CHANNEL_FILES
+from graftseg.datasets.splits import SPLITS_FILE, has_given_split
+from graftseg.runtime.errors import DataError
+from graftseg.runtime.progress import Progress
+from graftseg.scans import Scan, read_scan
+from graftseg.training.checkpoint import stamp
+from graftseg.transforms.label_codes import EncodedLabels
+
+_HELD_OUT_EVERY = 9
+_READ_AHEAD = 2  # more would only hold more scans in memory, since they are prepared one at a time
+
+
+Visit = Callable[[Case, Scan, EncodedLabels | None], None]
+"""Takes a case, its scan and its labels. Those are dense, sparse where some voxels are unknown, or absent (None)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases:
+    """Shuffled `cases` without labels. `LabelledCases` adds those.
+
+    The `held_out` ones are spread among the first, in case not all get read. It takes the first `needed` cases to
+    show every structure.
+    """
+
+    cases: tuple[Case, ...]
+    settings: ReadingSettings
+    threads: int
+    held_out: frozenset[Case] = frozenset()
+    needed: int = 0
+
+    @property
+    def training_cases(self) -> list[Case]:
+        return [case for case in self.cases if case not in self.held_out]
+
+    @property
+    def identity(self) -> object:
+        """A value that changes when the data does."""
+        sources = (source for case in self.cases for source in (*case.images, *case.labels))
+        return [case.name for case in self.training_cases], stamp(sources)
+
+    def is_trained_on(self, case: Case) -> bool:
+        return True
+
+    def read(self, cases: Sequence[Case], visit: Visit, enough: Callable[[], bool] = lambda: False) -> None:
+        """Visit cases until there are `enough`. After a bad case the rest are read too, to list every problem."""
+        problems: list[str] = []
+
+        def visit_or_note(case: Case, scan: Scan, labels: EncodedLabels | None) -> None:
+            try:
+                visit(case, scan, labels)
+            except DataError as error:
+                problems.append(f"{case.images[0]}: {error}")
+
+        if problems := [*self._visit(cases, visit_or_note, lambda: not problems and enough()), *problems]:
+            raise DataError(problems)
+
+    def _visit(self, cases: Sequence[Case], visit: Visit, enough: Callable[[], bool]) -> Sequence[str]:
+        """Return the problems in the files. A long fourth axis is time, and gives a few frames."""
+        problems: list[str] = []
+        scans = read_each(lambda case: read_scan(case.images), cases, min(self.threads, _READ_AHEAD))
+        for case, scan in zip(cases, scans, strict=True):
+            if isinstance(scan, DataError):
+                problems.extend(scan.problems)
+            elif not problems:
+                frames = scan.frames() if len(scan.pixels) > MAX_CHANNEL_FILES else [replace(scan, may_be_time=False)]
+                count = min(self.settings.unlabelled_frames, len(frames))
+                for index in range(count):
+                    visit(case, frames[len(frames) * index // count], None)
+                if enough():
+                    break
+        return problems
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledCases(Cases):
+    dataset: Dataset
+
+    @classmethod
+    def open(cls, path: Path, names: Mapping[int, str], settings: ReadingSettings, threads: int) -> Self:
+        try:
+            dataset = open_dataset(path, names, threads)
+            parts = split(dataset)
+        except DataError as error:  # the problems inside the files are listed along with these
+            raise DataError(check(path, names, threads=threads).problems or error.problems) from error
+        places = {case: index for index, case in enumerate(shuffled(parts.train))}
+        places |= {case: (index + 1) * _HELD_OUT_EVERY for index, case in enumerate(shuffled(parts.validation))}
+        cases = tuple(sorted(places, key=places.__getitem__))
+        return cls(
+            dataset=dataset,
+            cases=cases,
+            held_out=frozenset(parts.validation),
+            settings=settings,
+            threads=min(threads, _READ_AHEAD),
+        )
+
+    def with_labelled_structures(self, budget: Budget, progress: Progress) -> Self:
+        """Without the structures that no training case labels, and with a case of each of the others first.
+
+        A patient who was held out automatically, and alone has a structure, is no longer held out.
+        """
+        dataset = self.dataset
+        spare = [] if has_given_split(dataset) else [case for case in self.cases if case in self.held_out]
+        candidates, is_late = [*self.training_cases, *spare], budget.deadline(self.settings.search_share)
+        missing, first, searched = set(dataset.structures), [], 0
+        for case, found in zip(candidates, read_each(dataset.labelled_in, candidates, self.threads), strict=True):
+            searched += 1
+            if not isinstance(found, DataError) and found & missing:  # `read` reports a bad case
+                missing -= found
+                first.append(case)
+            if not missing or (first and is_late()):
+                break
+        if not first:
+            problems = survey(dataset, threads=self.threads).problems
+            raise DataError(problems or f"{dataset.root}: no training case in {SPLITS_FILE} has a labelled voxel.")
+        if missing:
+            names = ", ".join(str(structure) for structure in dataset.structures if structure in missing)
+            progress.say(
+                f"Left out, since no training case labels it: {names}. It can be learned later from other data."
+                if searched == len(candidates)
+                else f"Left out, since none of the {searched} cases that there was time to search labels it: {names}. "
+                "More --minutes would search the rest."
+            )
+        patients = {case.patient for case in first if case in self.held_out}
+        return replace(
+            self,
+            dataset=replace(dataset, structures=tuple(each for each in dataset.structures if each not in missing)),
+            cases=tuple(dict.fromkeys([*first, *self.cases])),
+            held_out=frozenset(case for case in self.held_out if case.patient not in patients),
+            needed=len(first),
+        )
+
+    def is_trained_on(self, case: Case) -> bool:
+        """Held-out cases are, once they have been scored, unless the user's own split holds them out."""
+        return case not in self.held_out or not has_given_split(self.dataset)
+
+    def _visit(self, cases: Sequence[Case], visit: Visit, enough: Callable[[], bool]) -> Sequence[str]:
+        def visit_encoded(case: Case, scan: Scan, labels: Labels) -> None:
+            visit(case, scan, EncodedLabels.of(labels, self.dataset.structures))
+
+        found = survey(replace(self.dataset, cases=tuple(cases)), visit_encoded, self.threads, enough).problems
+        return found and (survey(self.dataset, threads=self.threads).problems or found)
+
+
+def shuffled(cases: Sequence[Case]) -> list[Case]:
+    """With each patient's first case before anyone's second."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for index in np.random.default_rng(0).permutation(len(cases)).tolist():
+        turns[cases[index]] = seen[cases[index].patient]
+        seen[cases[index].patient] += 1
+    return sorted(turns, key=turns.__getitem__)
