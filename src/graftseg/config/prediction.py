@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from graftseg.config.base import Frozen, Millimetres, stored_as
+from graftseg.config.base import Frozen, Millimetres, Share, stored_as
 
 Flip = Annotated[tuple[Annotated[int, Field(ge=-2, le=-1)], ...], Field(max_length=2)]
 
@@ -50,3 +50,5 @@ class Postprocessing(Frozen):
     """A voxel is labelled where its probability is above this."""
     cleanup: bool = True
     """Whether likely false positives are removed: small connected components, and organs outside the scan."""
+    second_lesion_probability: Share = 0.9
+    """A small connected component that could be a second lesion is kept if its probability anywhere is above this."""
