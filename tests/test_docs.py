@@ -1,6 +1,8 @@
 """The manual's examples run as they are written, but for a few steps in place of minutes."""
 
+import inspect
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -9,13 +11,14 @@ from pathlib import Path
 import pytest
 from variants import derive
 
+import graftseg
 from graftseg import Model
 from graftseg.cli import main
 from graftseg.config.recipe_files import load_recipe
 from graftseg.store.folder import Snapshot
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def _blocks(page, language):
@@ -66,6 +69,25 @@ def test_the_commands_that_adapt_succeed(workplace, monkeypatch, heart_model, ct
         if each.structure not in expert.adaptation.doubtful
     ]
     assert min(trusted) > 75
+
+
+def test_the_commands_that_change_settings_succeed(workplace, monkeypatch):
+    _run("settings.md", monkeypatch)
+    assert Model("clinic").info()["experts"][0]["plan"]["view"]["pixel_mm"] == 4
+
+
+def test_the_settings_page_lists_the_keys_as_they_are():
+    assert runpy.run_path(ROOT / "docs" / "settings.py")["page"]() == (ROOT / "docs" / "settings.md").read_text()
+
+
+def test_the_api_reference_gives_every_public_argument():
+    page = (ROOT / "docs" / "api.md").read_text()
+    methods = [each for name, each in vars(Model).items() if inspect.isfunction(each) and name[0] != "_"]
+    for function in (Model, *methods, graftseg.check, graftseg.evaluate_masks):
+        (section,) = re.findall(rf"^#+ `(?:\w+\.)?{function.__name__}`\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL)
+        assert not [
+            name for name in inspect.signature(function).parameters if name != "self" and f"`{name}`" not in section
+        ]
 
 
 def test_the_commands_that_report_succeed(workplace, monkeypatch, heart_model):

@@ -17,9 +17,12 @@ from safetensors.numpy import load_file
 from variants import derive
 
 from graftseg import Model, ModelError
+from graftseg.config.sources import ModelSource
 from graftseg.demo.phantoms import heart
 from graftseg.metrics import dice
+from graftseg.networks.backbones.checkpoints import fetch
 from graftseg.runtime.devices import Compute
+from graftseg.runtime.errors import GraftsegError
 
 
 def test_learning_leaves_earlier_masks_identical(heart_model, clinic, new_hearts):
@@ -121,7 +124,13 @@ def test_a_backbone_is_fetched_once_and_without_telemetry(heart_model, moles, tm
     monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))
     Model(tmp_path / "second", quiet=True).learn(moles, name="mole", steps=1)
     assert not attempts
-    assert os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1"
+
+    downloads, failed = [], subprocess.CompletedProcess([], 1, b"", b"httpx2.ConnectError: no route")
+    monkeypatch.setattr(subprocess, "run", lambda _, env, **__: downloads.append(env) or failed)
+    with pytest.raises(GraftsegError, match=r"could not download .*ConnectError"):
+        fetch(ModelSource(name="nobody/nothing", revision="0" * 40))
+    assert [env["HF_HUB_DISABLE_TELEMETRY"] for env in downloads] == ["1"]
+    assert "HF_HUB_DISABLE_TELEMETRY" not in os.environ
 
 
 def test_a_model_holds_only_safetensors_and_versioned_json(clinic):

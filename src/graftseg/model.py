@@ -38,13 +38,18 @@ Location = str | PathLike[str]
 
 
 class Model:
-    """A model folder, which its first expert creates.
+    """A model folder. Its first expert creates it.
 
-    `device` is "cpu", "cuda" or "cuda:N", and `threads` limits the cores. `quiet` silences the progress
-    that long work writes to standard error. Bad input raises `GraftsegError`, and changes nothing.
+    One object may be used from several threads. Each call sees the model as it was when the call began, and only one
+    call at a time can change it. Bad input raises `GraftsegError`, and changes nothing.
 
-    With `distributed`, the processes that `torchrun` started share the work of `learn` and `predict_files`. Each
-    of them must then make the same calls.
+    Args:
+        folder: The model's folder.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        threads: The number of CPU threads for each call. By default, all that the process may use.
+        quiet: Write no progress to standard error.
+        distributed: Share `learn` and `predict_files` among the processes that `torchrun` started. Each of them
+            must then make the same calls.
     """
 
     def __init__(
@@ -70,7 +75,7 @@ class Model:
         return [expert.name for expert in Snapshot.open(self.folder).experts] if is_model(self.folder) else []
 
     def info(self) -> dict[str, Any]:
-        """Families, structures and experts, as values that JSON can hold."""
+        """Describe the families, structures and experts, as values that JSON can hold."""
         return summarise(Snapshot.open(self.folder))
 
     def learn(
@@ -215,10 +220,14 @@ class Model:
     def export(
         self, expert: str, out: Location, *, format: str = "graft", licence: str | None = None
     ) -> dict[str, Any]:
-        """Write one expert to a file, and return its card.
+        """Write one expert to a file, and return its model card.
 
-        "graft" is for another model to import, with the experts that it depends on. "onnx" is its merged network,
-        with a JSON file beside it that describes the steps before and after. `licence` is stated on the card.
+        Args:
+            expert: The expert's name.
+            out: The file to write.
+            format: "graft" is for another model to import, and includes the experts that this one depends on. "onnx"
+                is its merged network, with a JSON file beside it that describes the steps before and after.
+            licence: The terms to state on the card.
         """
         from graftseg.sharing import export
 
@@ -226,9 +235,12 @@ class Model:
             return export(model, expert, Path(out), format, licence)
 
     def import_expert(self, file: Location, *, name: str | None = None, extends: str | None = None) -> Imported:
-        """Add the expert in an exported file, under any `name`, and to the family of any expert that it `extends`.
+        """Add the expert in an exported file. Earlier masks stay as they were.
 
-        Earlier masks stay as they were.
+        Args:
+            file: A file that `export` wrote.
+            name: The expert's name in this model. By default it keeps its own.
+            extends: An expert whose family it joins. By default it starts its own.
         """
         from graftseg.sharing import import_file
         from graftseg.store.writing import writing
@@ -237,7 +249,7 @@ class Model:
             return import_file(Path(file), name, writer, self._progress, extends)
 
     def forget(self, expert: str) -> Forgotten:
-        """Remove an expert. One that others depend on raises `GraftsegError`, which names them."""
+        """Remove the `expert` of this name. If others depend on it, `GraftsegError` names them."""
         from graftseg.sharing import forget
         from graftseg.store.writing import writing
 
@@ -257,12 +269,19 @@ class Model:
         probabilities: bool = False,
         settings: Mapping[str, object] | None = None,
     ) -> Result:
-        """Segment one scan: a file, a DICOM series' folder or files, a list of its channels' files, a nibabel or
-        SimpleITK image, or an array.
+        """Segment one scan.
 
-        An array is a picture (H, W) or (H, W, C) or, given `spacing_mm` or `affine`, a volume (X, Y, Z) or
-        (X, Y, Z, C) in nibabel's order. `expert` bypasses the router, and `structures` limits the map. The `quality`
-        "best" averages several looks at the scan. With `probabilities`, the result has `probability(name)`.
+        Args:
+            scan: A file, a DICOM series' folder or files, a list of its channels' files, a nibabel or SimpleITK image,
+                or an array. An array is a 2D image (H, W) or (H, W, C) or, given `spacing_mm` or `affine`, a volume
+                (X, Y, Z) or (X, Y, Z, C) in nibabel's order.
+            spacing_mm: The voxel size of an array whose orientation is unknown.
+            affine: An array's 4 x 4 matrix from voxels to RAS millimetres.
+            expert: Use this expert, and skip the router.
+            structures: Segment only these.
+            quality: "fast", or "best" for test-time augmentation.
+            probabilities: Keep each structure's probabilities, for `Result.probability`.
+            settings: Overrides of the plan's inference and postprocessing keys, such as `{"threshold": 0.3}`.
         """
         from graftseg.inference.predictor import Predictor
         from graftseg.scans import Scan, read_scan, scan_of_image
@@ -290,11 +309,19 @@ class Model:
         preview: bool = False,
         settings: Mapping[str, object] | None = None,
     ) -> list[Outcome]:
-        """Write a label map for every scan in these files and folders, `manifest.json` and `volumes.csv` into `out`.
+        """Segment many scans, and return each one's entry of `manifest.json`.
 
-        `format` is "nifti", "png", "slicer", "seg", "rtstruct", or "masks": a folder with a binary mask for each
-        structure. Scans that an earlier call has done, with the same model and options, are not done again.
-        `probabilities` and `preview` add a folder of each.
+        A scan that an earlier call has done, with the same model and options, is not done again.
+
+        Args:
+            inputs: Scans, or folders of them.
+            out: The folder for the masks, `manifest.json` and `volumes.csv`.
+            format: "nifti", "png", "slicer", "seg", "rtstruct", or "masks" for a folder with a binary mask for each
+                structure. By default, each mask has its scan's format.
+            probabilities: Also write each structure's probabilities.
+            preview: Also write an image of the outlines.
+
+        The other arguments are those of `predict`.
         """
         from graftseg.inference.predictor import Predictor
         from graftseg.outputs.batch import predict_files
@@ -313,7 +340,14 @@ class Model:
         labels: Mapping[int, str] | None = None,
         tolerance_mm: float = 2.0,
     ) -> Evaluation:
-        """Score the model's masks against the labels in `data`. `tolerance_mm` is surface Dice's."""
+        """Score the model's masks against labelled scans.
+
+        Args:
+            data: A folder of labelled scans, or a CSV file that lists them.
+            expert: Use this expert, and skip the router.
+            labels: The names of structures, by their values in the masks.
+            tolerance_mm: The tolerance of surface Dice. In a 2D image it is in pixels.
+        """
         from graftseg.datasets import open_dataset
         from graftseg.evaluation.scoring import evaluate_model
         from graftseg.inference.predictor import Predictor
@@ -325,10 +359,12 @@ class Model:
     def report(
         self, out: Location, data: Location | Sequence[Location] = (), *, labels: Mapping[int, str] | None = None
     ) -> int:
-        """Write one HTML file about the model and, if any is given, how it does on each set in `data`.
+        """Write one HTML file about the model, and return the number of cases that got no mask.
 
-        A set may be labelled or not. Without data the file holds no pixel of any scan. `labels` names
-        structures by their value in the masks. Returns the number of cases that got no mask.
+        Args:
+            out: The file to write.
+            data: Data sets, labelled or not, on which to show the model. Without any, the file holds no scan's pixels.
+            labels: The names of structures, by their values in the masks.
         """
         from graftseg.report import write_report
 
@@ -377,7 +413,12 @@ class Model:
 
 
 def check(data: Location, *, labels: Mapping[int, str] | None = None) -> Survey:
-    """What a data set holds, and every problem in it. Bad data raises nothing."""
+    """Describe a data set, and list every problem in it. Bad data raises nothing.
+
+    Args:
+        data: A folder of labelled scans, or a CSV file that lists them.
+        labels: The names of structures, by their values in the masks.
+    """
     from graftseg import datasets
 
     return datasets.check(Path(data), labels)
@@ -391,7 +432,14 @@ def evaluate_masks(
     tolerance_mm: float = 2.0,
     quiet: bool = False,
 ) -> Evaluation:
-    """Score a folder of masks, which any tool may have made, against the labels in `data`."""
+    """Score masks that any tool has made against labelled scans.
+
+    Args:
+        masks: A folder with a mask for each case.
+        quiet: Write no progress to standard error.
+
+    The other arguments are those of `Model.evaluate`.
+    """
     from graftseg.datasets import open_dataset
 
     pass

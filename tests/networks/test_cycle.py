@@ -1,13 +1,13 @@
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from networks.specs import spec_of
 
 from graftseg.config.recipe_files import load_recipe
 from graftseg.networks import lora
 from graftseg.networks.cache import ModelCache
-from graftseg.networks.contract import NetworkSpec, patch_coordinates
+from graftseg.networks.contract import patch_coordinates
 from graftseg.networks.cycle import Cycle
 from graftseg.networks.segmenter import Segmenter, with_channel_mapping
 from graftseg.runtime.devices import Compute
@@ -17,7 +17,7 @@ from graftseg.training.objectives.cycle import CyclePrototypes
 from graftseg.transforms.sampling import Batch
 
 CPU = Compute(torch.device("cpu"), torch.float32, 1)
-PLACES = patch_coordinates(2, 2).expand(2, -1, -1, -1)
+COORDINATES = patch_coordinates(2, 2).expand(2, -1, -1, -1)
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def spec():
     torch.manual_seed(0)
     model = Snapshot.open(Path(__file__).parents[1] / "fixtures" / "format-2" / "model")
     tiny = model.experts[0]
-    return NetworkSpec(ModelCache(model, CPU).pretrained(tiny.backbone), [], tiny.recipe.decoder, 1, 3, 2)
+    return spec_of(tiny.recipe, ModelCache(model, CPU).pretrained(tiny.backbone), slices=3)
 
 
 def trained(kind, spec):
@@ -39,12 +39,12 @@ def trained(kind, spec):
 
 def test_a_stored_cycle_predicts_the_mean_of_both_generators(spec):
     network, images = trained(Cycle, spec).eval(), torch.randn(2, 3, 32, 32)
-    direct = network.generate(images, PLACES)
-    translated = network.source.generate(direct.translated, PLACES)
+    direct = network.generate(images, COORDINATES)
+    translated = network.source.generate(direct.translated, COORDINATES)
     assert not torch.allclose(direct.logits, translated.logits, atol=0.01)
-    stored = Cycle(spec).frozen(network.own_weights(), CPU)
+    stored = trained(Cycle, spec).frozen(network.own_weights(), CPU)
     mean = (direct.logits.sigmoid() + translated.logits.sigmoid()) / 2
-    torch.testing.assert_close(stored(images, PLACES).sigmoid(), mean, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(stored(images, COORDINATES).sigmoid(), mean, atol=1e-5, rtol=1e-4)
     assert not [name for name in network.own_weights() if "backbone" in name and not name.endswith(("up", "down"))]
 
 
@@ -52,7 +52,7 @@ def test_one_step_reaches_every_weight_trains_the_discriminators_and_fills_both_
     recipe, network = load_recipe("cycle-prototypes"), trained(Cycle, spec)
 
     def draw():
-        return Batch(torch.randn(2, 3, 32, 32), PLACES, torch.rand(2, 2, 32, 32).round(), torch.ones(2, 2, 32, 32))
+        return Batch(torch.randn(2, 3, 32, 32), COORDINATES, torch.rand(2, 2, 32, 32).round(), torch.ones(2, 2, 32, 32))
 
     settings = recipe.adaptation.cycle, recipe.adaptation.prototypes, recipe.schedule
     objective = CyclePrototypes(network, recipe.objective, CPU, *settings, draw, draw)
@@ -68,8 +68,10 @@ def test_discriminators_use_least_squares():
     assert discriminator_loss(torch.tensor([1.0, 3.0]), torch.tensor([0.0, -1.0])) == (2 + 0.5) / 2
 
 
-def test_rewired_weights_read_other_channels_as_their_mixture(spec):
+def test_weights_with_a_channel_mapping_read_other_channels_as_their_mixture(spec):
     network, mixing, images = trained(Segmenter, spec), torch.tensor([[0.7, -0.4]]), torch.randn(2, 2, 3, 32, 32)
-    wider = Segmenter(replace(spec, channels=2)).frozen(with_channel_mapping(network.own_weights(), mixing), CPU)
-    expected = network.eval()(0.7 * images[:, 0] - 0.4 * images[:, 1], PLACES)
-    torch.testing.assert_close(wider(images.flatten(1, 2), PLACES), expected, atol=1e-4, rtol=1e-4)
+    wider = trained(Segmenter, spec_of(spec.recipe, spec.pretrained, channels=2, slices=3)).frozen(
+        with_channel_mapping(network.own_weights(), mixing), CPU
+    )
+    expected = network.eval()(0.7 * images[:, 0] - 0.4 * images[:, 1], COORDINATES)
+    torch.testing.assert_close(wider(images.flatten(1, 2), COORDINATES), expected, atol=1e-4, rtol=1e-4)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from networks.specs import spec_of
 from torch.nn import functional as F
 
 from graftseg import GraftsegError
@@ -13,11 +14,11 @@ from graftseg.config.recipe_files import load_recipe
 from graftseg.config.sources import ModelSource
 from graftseg.networks import lora, text
 from graftseg.networks.backbones.checkpoints import fetch
-from graftseg.networks.contract import NetworkSpec, patch_coordinates
+from graftseg.networks.contract import patch_coordinates
 from graftseg.networks.segmenter import Segmenter
 
 IMAGES = torch.randn(2, 1, 32, 48, generator=torch.Generator().manual_seed(0))
-PLACES = patch_coordinates(2, 3).expand(2, -1, -1, -1)
+COORDINATES = patch_coordinates(2, 3).expand(2, -1, -1, -1)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def experts():
     pretrained = fetch(recipe.backbone)
     for _ in range(3):
         stack = [network.own_weights() for network in networks]
-        networks.append(Segmenter(NetworkSpec(pretrained, stack, recipe.decoder, 1, 1, 2, 1, torch.randn(5))).eval())
+        networks.append(Segmenter(spec_of(recipe, pretrained, stack, text=torch.randn(5))).eval())
         lora.attach(networks[-1], 8)
         for _, layer in lora.layers(networks[-1]):
             torch.nn.init.normal_(layer.up, std=0.05)
@@ -50,7 +51,7 @@ def test_each_token_gets_the_update_of_the_one_expert_with_the_highest_gate(expe
 
 
 def test_the_gate_learns_and_the_shared_input_does_not(experts):
-    experts[1](IMAGES, PLACES).sum().backward()
+    experts[1](IMAGES, COORDINATES).sum().backward()
     assert experts[1].gate.projections["384"].grad.any()
     assert experts[0].channel_projection.requires_grad and not experts[1].channel_projection.requires_grad
 

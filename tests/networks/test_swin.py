@@ -3,11 +3,11 @@ import itertools
 import pytest
 import torch
 import transformers
+from networks.specs import spec_of
 
 from graftseg.config.recipe_files import load_recipe
 from graftseg.networks.backbones.checkpoints import fetch
 from graftseg.networks.backbones.swin import SwinBlock, SwinTransformer
-from graftseg.networks.contract import NetworkSpec
 from graftseg.networks.segmenter import Segmenter
 
 RECIPE = load_recipe("swin-moe")
@@ -45,6 +45,6 @@ def test_a_token_attends_to_its_own_window_and_no_further(pretrained, size, is_s
 
 @pytest.mark.parametrize(("slices", "rows", "columns"), [(2, 2, 2), (6, 3, 5)])
 def test_every_slice_and_pixel_gets_logits_whatever_the_size(pretrained, slices, rows, columns):
-    network = Segmenter(NetworkSpec(pretrained, [], RECIPE.decoder, 2, slices, 3)).eval()
+    network = Segmenter(spec_of(RECIPE, pretrained, [], 2, slices, 3)).eval()
     logits = network(torch.randn(1, 2 * slices, 16 * rows, 16 * columns), torch.zeros(1, rows, columns, 2))
     assert logits.shape == (1, 3, slices, 16 * rows, 16 * columns)

@@ -15,7 +15,7 @@ def _skip_last_collection() -> None:
 
 
 def main() -> None:
-    """Exit 0: all done. 1: some cases were not. 2: bad usage or data, and nothing changed. 3: anything unforeseen."""
+    """Run a command. Exit 0: all done. 1: some cases failed. 2: bad usage or data. 3: an unexpected error."""
     # Torch's import leaves a great many objects. Searching them for cycles, again and again and at exit, takes 0.4 s.
     gc.set_threshold(50_000)
     atexit.register(_skip_last_collection)
@@ -25,5 +25,5 @@ def main() -> None:
         except Exception as error:
             print_traceback_if_asked(error)
             message, code = (str(error), 2) if isinstance(error, GraftsegError) else (explain(error), 3)
-            sys.stderr.write(f"Error: {message}\n")  # in one piece, since a team's members all say it
+            sys.stderr.write(f"Error: {message}\n")  # in one piece, since every process of a distributed run prints it
             sys.exit(code)

@@ -27,17 +27,22 @@ app = typer.Typer(
 ModelFolder = Annotated[Path, Argument(metavar="MODEL", help="The model's folder.")]
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder of labelled scans, or a CSV that lists them.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
-Threads = Annotated[int | None, Option(help="The cores to use.  [default: all that are allowed]")]
+Threads = Annotated[int | None, Option(help="CPU threads.  [default: one for each available core]")]
 Labels = Annotated[list[str] | None, Option("--label", metavar="VALUE=NAME", help="Name a label. Repeatable.")]
 ExpertName = Annotated[str | None, Option("--expert", metavar="E", help="Use this expert, and skip the router.")]
 NewName = Annotated[str | None, Option(help="The new expert's name.  [default with --replaces E: E-2, E-3, ...]")]
 Minutes = Annotated[float | None, Option(help="Wall time for the whole command.")]
 Steps = Annotated[int | None, Option(help="Training steps, for a run that repeats exactly.")]
+Seed = Annotated[int, Option(help="Seeds the first weights, the sampling and the augmentation.")]
 Extends = Annotated[str | None, Option(metavar="E", help="Join this expert's family.")]
 Replaces = Annotated[str | None, Option(metavar="E", help="Start from this expert, and take over from it.")]
 Settings = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a key of the plan, such as mirror=false. Repeatable."),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting, such as mirror=false. Repeatable. `learn --dry-run` lists the keys.",
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -68,7 +73,7 @@ def learn(
     replaces: Replaces = None,
     recipe: Annotated[str | None, Option(help="default, large, setr-moe, swin-moe, or a TOML file.")] = None,
     label: Labels = None,
-    seed: int = 0,
+    seed: Seed = 0,
     force: Annotated[bool, Option("--force", help="Store the expert even if it learned nothing.")] = False,
     setting: Settings = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print every key of the plan and the recipe, and stop.")] = False,
@@ -99,7 +104,7 @@ def adapt(
     replaces: Replaces = None,
     recipe: Annotated[str | None, Option(help="default, cycle-prototypes, or a TOML file.")] = None,
     label: Labels = None,
-    seed: int = 0,
+    seed: Seed = 0,
     setting: Settings = None,
     device: Device = None,
     threads: Threads = None,
@@ -133,14 +138,14 @@ def predict(
         str | None,
         Option("--format", metavar="F", help="nifti, png, masks, seg, rtstruct or slicer.  [default: as the scan]"),
     ] = None,
-    quality: Annotated[str, Option(metavar="Q", help="fast, or best: slower, with several looks averaged.")] = "fast",
-    probabilities: Annotated[bool, Option("--probabilities", help="Save each structure's chances too.")] = False,
-    preview: Annotated[bool, Option("--preview", help="Save a picture of the outlines too.")] = False,
+    quality: Annotated[str, Option(metavar="Q", help="fast, or best: slower, with test-time augmentation.")] = "fast",
+    probabilities: Annotated[bool, Option("--probabilities", help="Save each structure's probabilities too.")] = False,
+    preview: Annotated[bool, Option("--preview", help="Save an image of the outlines too.")] = False,
     setting: Settings = None,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
-    """Segment scans. Each finds its own experts."""
+    """Segment scans. The router chooses the experts for each."""
     wanted = None if structures is None else structures.split(",")
     predictor = Model(model, device=device, threads=threads, distributed=True)
     outcomes = predictor.predict_files(
@@ -168,7 +173,7 @@ def evaluate(
     cases: Annotated[bool, Option("--cases", help="Add every case to the table.")] = False,
     expert: ExpertName = None,
     label: Labels = None,
-    tolerance: Annotated[float, Option(min=0, help="For surface Dice: mm, or pixels in a picture.")] = 2.0,
+    tolerance: Annotated[float, Option(min=0, help="For surface Dice: mm, or pixels in a 2D image.")] = 2.0,
     device: Device = None,
     threads: Threads = None,
 ) -> None:
@@ -214,7 +219,7 @@ def export(
     expert: Annotated[str, Argument(metavar="E", help="The expert's name.")],
     out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
     form: Annotated[str, Option("--format", metavar="F", help="graft, for `import`, or onnx.")] = "graft",
-    licence: Annotated[str | None, Option(help="The terms to state on its card.")] = None,
+    licence: Annotated[str | None, Option(help="The terms to state on its model card.")] = None,
 ) -> None:
     """Write one expert to a file. It holds no scan."""
     cards.exported(Model(model).export(expert, out, format=form, licence=licence), out)
@@ -268,7 +273,7 @@ def demo(
 
 
 def _started() -> float:
-    """The interpreter's start-up counts towards the budget too."""
+    """Return when the process began, since the interpreter's start-up counts towards the budget too."""
     return time.monotonic() - time.process_time()
 
 

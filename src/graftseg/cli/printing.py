@@ -44,7 +44,7 @@ def learned(expert: Expert) -> None:
         return
     scored = f"Scored on {training.scored_cases} of {training.held_out_cases} held-out cases, as time allowed"
     if training.scored_step:
-        say(f"{scored}, with the weights of step {training.scored_step}. Those cases then taught too.")
+        say(f"{scored}, with the weights of step {training.scored_step}. Those cases were then trained on too.")
     else:
         say(f"{scored}, with the final weights.")
 
@@ -54,26 +54,15 @@ def adapted(expert: Expert) -> None:
     assert adaptation
     effort = f"{training.steps} steps, {training.seconds:.0f} s in all"
     say(f"Adapted '{expert.name}' to {adaptation.target_cases} scans: {effort}.")
-    estimates = [(s, adaptation.estimates[s.name]) for s in expert.structures if s.name in adaptation.estimates]
-    table(
-        ("structure", "label", "agreement", "confidence", "plausibility", "likeness", "quality", "verdict"),
-        [
-            (
-                s.name,
-                s.value,
-                e.agreement,
-                e.confidence,
-                e.plausibility,
-                e.prototype_similarity,
-                e.quality,
-                "plausible" if e.is_plausible else "doubtful",
-            )
-            for s, e in estimates
-        ],
-    )
+    rows = [
+        (each.name, each.value, *dict(own).values(), own.quality, "plausible" if own.is_plausible else "doubtful")
+        for each in expert.structures
+        if (own := adaptation.estimates.get(each.name))
+    ]
+    table(("structure", "label", "agreement", "confidence", "plausibility", "similarity", "quality", "verdict"), rows)
     say(
-        f"Judged without labels on {adaptation.judged_cases} scans, it is {adaptation.verdict} (quality "
-        f"{adaptation.quality:.2f}). That is no Dice: look at some masks before you rely on them."
+        f"Estimated without labels on {adaptation.judged_cases} scans, it is {adaptation.verdict} (quality "
+        f"{adaptation.quality:.2f}). This is not a Dice score: look at some masks before you rely on them."
     )
 
 
@@ -90,7 +79,7 @@ def predicted(outcomes: Sequence[Outcome], out: Path) -> None:
 
 
 def _to_review(outcomes: Sequence[Outcome]) -> str:
-    """A mask counts once for each of its reasons, however many structures have it."""
+    """Count the masks that need review. A mask counts once for each reason, however many structures have it."""
     masks = [dict.fromkeys(each.reason for each in outcome.review) for outcome in outcomes if outcome.output]
     reasons = Counter(reason for own in masks for reason in own)
     if not reasons:
@@ -118,7 +107,7 @@ def evaluated(evaluation: Evaluation, with_cases: bool) -> None:
 
 def surveyed(survey: Survey) -> None:
     if survey.dataset and survey.shape_range:
-        kind = "pictures" if survey.is_2d else "volumes"
+        kind = "2D images" if survey.is_2d else "volumes"
         say(f"{survey.dataset.root}: {survey.dataset.layout}")
         say(f"{survey.case_count} {kind} of {survey.patient_count} patients, with {survey.channels} channel(s)")
         say("size: " + _ranges(*survey.shape_range, axes=2 if survey.is_2d else 3))
@@ -148,26 +137,27 @@ def summarised(summary: dict[str, Any]) -> None:
                 f"{expert['bytes'] / 1e6:.1f} MB",
                 *([f"replaces {expert['replaces']}"] if expert["replaces"] else []),
                 *([f"{relation} {' and '.join(expert['stacks_on'])}"] if expert["stacks_on"] else []),
-                *(f"guided by {guide['name']}" for guide in expert["guides"]),
+                *(f"auxiliary label {each['name']}" for each in expert["guides"]),
                 *([f"licence {expert['licence']!r}"] if expert["licence"] else []),
             ]
             dice = f", validation Dice {fmean(scores.values()):.1f}" if (scores := training["validation_dice"]) else ""
             say(f"  Expert '{expert['name']}': {', '.join(facts)}")
             say(f"    trained: {training['cases']} cases, {training['steps']} steps on {training['compute']}{dice}")
             if expert["adaptation"]:
-                judged = Adaptation.model_validate(expert["adaptation"])
-                say(f"    adapted: to {judged.target_cases} scans, {judged.verdict} (quality {judged.quality:.2f})")
+                adaptation = Adaptation.model_validate(expert["adaptation"])
+                verdict = f"{adaptation.verdict} (quality {adaptation.quality:.2f})"
+                say(f"    adapted: to {adaptation.target_cases} scans, {verdict}")
             say(f"    plan: {Plan.model_validate(expert['plan']).describe()}")
 
 
 def _ranges(least: Sequence[float], most: Sequence[float], axes: int) -> str:
-    """In the order X, Y, Z."""
+    """Format the least and the greatest sizes, in the order X, Y, Z."""
     ends = [dict.fromkeys(f"{end:.4g}" for end in pair) for pair in zip(least, most, strict=True)]
     return " x ".join("-".join(pair) for pair in ends[::-1][:axes])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Text to the left and numbers to the right. Never wrapped or cut, so that it can be piped."""
+    """Print text to the left and numbers to the right. Nothing is wrapped or cut, so that it can be piped."""
     cells = [header, *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = ["<" if isinstance(value, str) else ">" for value in (rows[0] if rows else header)]

@@ -11,7 +11,7 @@ from graftseg.runtime.errors import GraftsegError
 
 @dataclass(frozen=True)
 class Budget:
-    """With `steps`, the clock decides nothing, so a run repeats exactly. With neither, the plan picks."""
+    """With `steps`, the clock decides nothing, so a run repeats exactly. With neither, the plan picks a length."""
 
     minutes: float | None
     steps: int | None
@@ -34,7 +34,7 @@ class Budget:
         return self.share_s(1) - self.elapsed_s
 
     def share_s(self, share: float) -> float:
-        """The seconds in a share of the whole budget."""
+        """Return the seconds in a share of the whole budget. With `steps`, that is infinite."""
         return math.inf if self.minutes is None else share * 60 * self.minutes
 
     def deadline(self, share: float) -> Callable[[], bool]:

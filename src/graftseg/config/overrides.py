@@ -134,6 +134,7 @@ def _validated(key: str, value: object, known: FieldInfo) -> object:
 
 def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     # A table that names another model replaces the old one whole, or it would inherit a wrong revision.
+    """Merge nested tables, with `changes` taking precedence."""
     if "name" in changes and "name" in base:
         return changes
     return base | {

@@ -26,7 +26,7 @@ _STORED_TOGETHER: dict[str, type[Frozen]] = {
 
 
 class Plan(Frozen):
-    """It is stored with the expert. One of `minutes` and `steps` is the budget."""
+    """A plan is stored with its expert. One of `minutes` and `steps` is the budget."""
 
     preprocessing: Preprocessing
     inference: Inference = Inference()

@@ -1,4 +1,4 @@
-"""What a recipe can say."""
+"""The recipe: the choices that are made before any data is seen. docs/recipes.md lists its keys."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal, Self
@@ -14,12 +14,14 @@ from graftseg.config.training import LossWeights, ReadingSettings, Schedule, Tra
 
 
 class LoraSettings(Frozen):
+    """The `rank` of the LoRA updates, and the earlier experts whose updates lie frozen under a new one."""
+
     rank: Annotated[int, Field(ge=1, le=256)]
     stack: Literal["family", "all", "none"]
 
 
 class DecoderSettings(Frozen):
-    """`widths` are the channels at 1/2, 1/4, 1/8 and 1/16 of the input's size. `unetr` is for a Swin."""
+    """`kind` is a key of `networks.decoders`. `widths` are the channels at 1/2 to 1/16 of the input's size."""
 
     kind: str
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
@@ -34,7 +36,7 @@ class GateSettings(Frozen):
 class Recipe(Frozen):
     """An expert that was not adapted is stored without `adaptation`.
 
-    With `wide_context`, a slice is shown with more of its neighbours than pays on a processor.
+    With `wide_context`, the network is given more neighbouring slices than is worthwhile on a CPU.
     """
 
     name: str
@@ -57,7 +59,7 @@ class Recipe(Frozen):
         return bool(self.adaptation and self.adaptation.cycle)
 
     def with_sources(self, change: Callable[[ModelSource], ModelSource]) -> Self:
-        """The recipe, with `change` applied to every pretrained model that it names."""
+        """Return the recipe with `change` applied to every pretrained model that it names."""
         router = self.router.replace(encoder=self.router.encoder and change(self.router.encoder))
         gate = self.gate and self.gate.replace(encoder=change(self.gate.encoder))
         return self.replace(backbone=change(self.backbone), router=router, gate=gate)

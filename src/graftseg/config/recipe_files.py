@@ -1,4 +1,4 @@
-"""Finding a recipe by name or path, and laying it over the one that it is based on."""
+"""Finding a recipe by name or path, and merging it with the one that it is based on."""
 
 import tomllib
 from pathlib import Path
@@ -17,7 +17,7 @@ _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("reci
 
 
 def load_recipe(recipe: str | Path) -> Recipe:
-    """A built-in recipe, or a user's file, which need only say what differs from its `base`."""
+    """Load a built-in recipe, or a user's file, which need only say what differs from its `base`."""
     path = _BUILT_IN.get(str(recipe), Path(recipe))
     try:
         loaded = Recipe.model_validate(_read(path) | {"name": path.stem})
@@ -42,7 +42,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _beside(source: ModelSource, recipe: Path) -> ModelSource:
-    """A folder is found from the recipe's own place."""
+    """Resolve a backbone's folder relative to the recipe's own folder."""
     if source.revision:
         return source
     folder = recipe.parent / Path(source.name).expanduser()
@@ -54,7 +54,7 @@ def _beside(source: ModelSource, recipe: Path) -> ModelSource:
 
 
 def without_paths(recipe: Recipe) -> Recipe:
-    """The recipe as it is stored: a model tells nothing of the folders on the machine that made it."""
+    """Return the recipe as it is stored. A model reveals nothing of the folders on the machine that made it."""
     return recipe.with_sources(without_path)
 
 

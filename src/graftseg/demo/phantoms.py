@@ -17,7 +17,7 @@ _HEART_LABELS = {"background": 0, "right_ventricle": 1, "myocardium": 2, "left_v
 def heart(
     rng: np.random.Generator, side: int = 128, slices: int = 6, ct: bool = False
 ) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
-    """A short-axis stack (X, Y, Z) and its labels."""
+    """Make a short-axis stack (X, Y, Z) and its labels."""
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, n) for n in (side, side, slices)), indexing="ij")
     warp = 0.02 * _texture(rng, x.shape, side / 10)
     across, down = x - rng.uniform(-0.15, 0.15) + warp, y - rng.uniform(-0.15, 0.15) - warp
@@ -39,7 +39,7 @@ def heart(
 
 
 def mole(rng: np.random.Generator, side: int = 160) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-    """A colour picture (H, W, 3) and its mask."""
+    """Make a colour image (H, W, 3) and its mask."""
     y, x = np.meshgrid(np.linspace(-1, 1, side), np.linspace(-1.25, 1.25, side * 5 // 4), indexing="ij")
     reach = np.hypot(*((axis - rng.uniform(-0.3, 0.3)) / rng.uniform(0.3, 0.6) for axis in (x, y)))
     mask: NDArray[np.bool_] = reach + 0.12 * _texture(rng, x.shape, side / 16) < 1
@@ -50,7 +50,7 @@ def mole(rng: np.random.Generator, side: int = 160) -> tuple[NDArray[np.uint8], 
 
 
 def write_hearts(folder: Path, count: int, seed: int, side: int = 128, slices: int = 6, ct: bool = False) -> Path:
-    """In nnU-Net's layout."""
+    """Write a data set of hearts in nnU-Net's layout."""
     rng = np.random.default_rng(seed)
     affine = np.diag([240 / side, 240 / side, 10, 1])
     for number in range(count):
@@ -65,7 +65,7 @@ def write_hearts(folder: Path, count: int, seed: int, side: int = 128, slices: i
 
 
 def write_moles(folder: Path, count: int, seed: int, side: int = 160) -> Path:
-    """As `images/` beside `masks/`."""
+    """Write a data set of moles, as `images/` beside `masks/`."""
     rng = np.random.default_rng(seed)
     for number in range(count):
         name = f"mole_{seed}{number:02d}"
@@ -77,7 +77,7 @@ def write_moles(folder: Path, count: int, seed: int, side: int = 160) -> Path:
 
 
 def _texture(rng: np.random.Generator, shape: tuple[int, ...], grain_px: float) -> Array:
-    """Smooth noise with a standard deviation of 1."""
+    """Make smooth noise with a standard deviation of 1."""
     noise = gaussian_filter(rng.normal(size=shape), (grain_px, grain_px, 1)[: len(shape)])
     texture: Array = noise / noise.std()
     return texture

@@ -13,15 +13,15 @@ from graftseg.runtime.errors import GraftsegError
 
 
 def run_demo(out: Path | None, device: str | None, threads: int | None, steps: int = 200) -> bool:
-    """Whether every scan found its expert, the stranger was refused, and the first masks stayed the same."""
+    """Return whether each scan found its expert, the unknown one was refused, and the first masks stayed the same."""
     if out and out.exists() and (out.is_file() or any(out.iterdir())):
         raise GraftsegError(f"{out}: this already exists. Name a new folder.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
-        return _tell(folder, Model(folder / "clinic", device=device, threads=threads), steps)
+        return _run(folder, Model(folder / "clinic", device=device, threads=threads), steps)
 
 
-def _tell(folder: Path, model: Model, steps: int) -> bool:
+def _run(folder: Path, model: Model, steps: int) -> bool:
     print("1. Making synthetic scans: heart volumes by MRI and CT, and photographs of moles.", flush=True)
     hearts, new_hearts = write_hearts(folder / "hearts", 20, 1), write_hearts(folder / "new_hearts", 4, 2)
     moles, new_moles = write_moles(folder / "moles", 40, 3), write_moles(folder / "new_moles", 4, 4)

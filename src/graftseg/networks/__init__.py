@@ -1,1 +1,1 @@
-"""Backbones, low-rank layers, the gate and decoders: tensors in, tensors out."""
+"""Networks: backbones, LoRA, the gate and decoders, with one place that builds them and one that caches them."""

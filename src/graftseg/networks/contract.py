@@ -92,6 +92,6 @@ def project_channels(images: Tensor, projection: Tensor) -> Tensor:
 
 
 def patch_coordinates(rows: int, columns: int) -> Tensor:
-    """(rows, columns, 2): the places of patches that cover a whole slice."""
+    """Return the x and y, from -1 to 1, of patches that cover a whole slice: (rows, columns, 2)."""
     y, x = ((torch.arange(count) + 0.5) * 2 / count - 1 for count in (rows, columns))
     return torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)

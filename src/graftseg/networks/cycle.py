@@ -15,7 +15,7 @@ _PATCH_WIDTHS = (32, 64, 128)
 
 
 class Generated(NamedTuple):
-    """The paper's x, y and z for one batch, and the encoder's `features`, from which all three are made."""
+    """The paper's x, y and z for one batch, and the decoder's `features`, from which all three are made."""
 
     translated: Tensor
     logits: Tensor
@@ -24,7 +24,7 @@ class Generated(NamedTuple):
 
 
 class Translator(nn.Module):
-    """Features to the image in the other modality. Skips bring in the input, at half size and at its own."""
+    """Turns features into the image in the other modality. Skips bring in the input at half and at full size."""
 
     def __init__(self, planes: int, width: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Translator(nn.Module):
 
 
 class Generator(Segmenter):
-    """G_S or G_T (Fig. 3): an encoder under a segmentation head, a projection head like it, and a translator."""
+    """G_S or G_T (Fig. 3): an encoder with a segmentation head, a projection head and a translator."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
@@ -56,7 +56,7 @@ class Generator(Segmenter):
 
 
 class Cycle(Generator):
-    """G_T, with G_S as its `source`. So to later experts it is one like any other, with extra weights."""
+    """G_T, which holds G_S as its `source`. Later experts treat it as any other network, with extra weights."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
@@ -69,14 +69,14 @@ class Cycle(Generator):
         )
 
     def logits_and_features(self, images: Tensor, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean of G_T's chances for a target image and of G_S's for its translation, as logits."""
+        """Average G_T's probabilities for a target image with G_S's for its translation, and return them as logits."""
         direct, features = super().logits_and_features(images, coordinates)
         translated = self.source(self.translator(images, features), coordinates)
         return torch.lerp(direct.sigmoid(), translated.sigmoid(), 0.5).logit(1e-6), features
 
 
 def patch_discriminator(channels: int) -> nn.Module:
-    """(batch, channels, H, W) to a score (batch, 1, H / 8, W / 8) for each patch of 38 pixels."""
+    """Build a PatchGAN, which maps (batch, channels, H, W) to a score (batch, 1, H / 8, W / 8) per 38-pixel patch."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise((channels, *_PATCH_WIDTHS)):
         norm = [nn.GroupNorm(outputs, outputs, affine=False)] if layers else []

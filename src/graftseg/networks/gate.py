@@ -9,9 +9,9 @@ _FIRST_SPREAD = 0.1
 
 
 class Gate(nn.Module):
-    """Sends each token to one expert: the newest, whose `text` this is, or one of the `earlier`.
+    """Sends each token to one expert: the newest, whose `text` vector this is, or one of the `earlier`.
 
-    An expert's text vector is projected to the tokens' width, once for each width in the backbone.
+    Each expert's text vector is projected to the tokens' width, once for each width in the backbone.
     """
 
     text: Tensor
@@ -26,7 +26,7 @@ class Gate(nn.Module):
             self.register_buffer(f"earlier_{width}", torch.stack(found) if found else torch.empty(0, width), False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(tokens, width) to weights (tokens, experts), of which only each token's highest is not 0."""
+        """Map (tokens, width) to weights (tokens, experts). Only each token's highest weight is above 0."""
         width = tokens.shape[1]
         with torch.autocast(tokens.device.type, enabled=False):  # in bf16, near ties would all go to the oldest
             own = self.projections[str(width)] @ self.text

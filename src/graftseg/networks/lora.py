@@ -1,4 +1,4 @@
-"""A frozen linear layer that takes low-rank updates, and the functions that attach and merge them."""
+"""LoRA: a frozen linear layer with a low-rank update, and the functions that attach and merge such updates."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 
 class LoraLinear(nn.Module):
-    """``h = W x + b + B A x`` with ``W`` and ``b`` frozen (Eq. 2-5 of the experts paper).
+    """Computes ``h = W x + b + B A x``, with ``W`` and ``b`` frozen (Eq. 2-5 of the experts paper).
 
-    ``down`` is A (rank, inputs) and ``up`` is B (outputs, rank). Both are None until `attach`.
-    Under a gate, earlier experts' A and B stand side by side in ``earlier_down`` and ``earlier_up``.
+    `down` is A (rank, inputs) and `up` is B (outputs, rank). Both are None until `attach`. Under a gate, the earlier
+    experts' A and B are concatenated in `earlier_down` and `earlier_up`.
     """
 
     weight: Tensor
@@ -27,7 +27,7 @@ class LoraLinear(nn.Module):
         self.up: nn.Parameter | None = None
 
     def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
-        """(tokens, inputs) to (tokens, outputs). `gates` (tokens, experts) scale each expert's input."""
+        """Map (tokens, inputs) to (tokens, outputs). `gates` (tokens, experts) scale each expert's update."""
         out = F.linear(tokens, self.weight, self.bias)
         if self.down is None or self.up is None:
             return out

@@ -17,11 +17,11 @@ class Pretrained:
 
     @classmethod
     def within(cls, architecture: Architecture, weights: Mapping[str, Tensor]) -> Pretrained:
-        """From weights that may run to more blocks than `architecture` has."""
+        """Take the weights that `architecture` needs from a checkpoint that may have more blocks."""
         kept = (n for n in weights if not n.startswith("blocks.") or int(n.split(".")[1]) < architecture.blocks)
         return cls(architecture, {name: weights[name] for name in kept})
 
     def first(self, blocks: int | None) -> Pretrained:
-        """The same backbone, cut off after this many blocks if it has more."""
+        """Return the backbone cut off after this many blocks, if it has more."""
         count = min(blocks or self.architecture.blocks, self.architecture.blocks)
         return self.within(self.architecture.replace(blocks=count), self.weights)

@@ -1,4 +1,4 @@
-"""One expert's whole network: the frozen backbone with its low-rank updates, and its decoder."""
+"""One expert's whole network: the frozen backbone with its LoRA updates, and its decoder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from graftseg.networks.gate import Gate
 from graftseg.runtime.devices import Compute
 
 SHARED_SLICES = 5
-"""How many neighbouring slices share the backbone's work, of which it then does two fifths."""
+"""The number of neighbouring slices in a batch for `forward_shared`. The backbone runs on two of them."""
 
 
 class Segmenter(nn.Module):
-    """Images and patch coordinates to logits, as `contract` describes. `build_network` makes one."""
+    """Maps images and patch coordinates to logits, as `contract` describes. `build_network` makes one."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Segmenter(nn.Module):
         return self.logits_and_features(images, coordinates)[0]
 
     def forward_shared(self, images: Tensor, coordinates: Tensor) -> Tensor:
-        """The same for neighbouring slices, whose coarse maps differ little: the backbone sees every second one."""
+        """Predict neighbouring slices. The backbone runs on every second one, since their features differ little."""
         order = torch.arange(images.shape[0], device=images.device)
         seen = (2 * order[: torch.sym_max(images.shape[0] // 2, 1)] + 1).clamp(max=images.shape[0] - 1)
         before, after = ((each // 2).clamp(max=seen.shape[0] - 1) for each in ((order - 1).clamp(min=0), order))
@@ -50,11 +50,11 @@ class Segmenter(nn.Module):
         return self.decode(images, maps)[0]
 
     def logits_and_features(self, images: Tensor, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the features that they are made from, which have half of their rows and columns."""
+        """Return the logits, and the decoder's features, which have half of their rows and columns."""
         return self.decode(images, self.encode(images, coordinates))
 
     def encode(self, images: Tensor, coordinates: Tensor) -> list[Tensor]:
-        """The backbone's maps, channels first."""
+        """Return the backbone's feature maps, channels first."""
         return self.backbone.feature_maps(images, coordinates, self.channel_projection, self.gate)
 
     def decode(self, images: Tensor, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -62,7 +62,7 @@ class Segmenter(nn.Module):
         return self.decoder.classify(features).float().contiguous(), features
 
     def own_weights(self) -> dict[str, Tensor]:
-        """What an expert stores: everything but the frozen backbone."""
+        """Return the tensors that an expert stores: everything but the frozen backbone."""
         return {
             name: tensor.detach().cpu().contiguous()
             for name, tensor in self.state_dict().items()
@@ -87,7 +87,7 @@ class Segmenter(nn.Module):
             state[name].copy_(tensor)
 
     def frozen(self, weights: Mapping[str, Tensor], compute: Compute) -> Self:
-        """With an expert's weights, for prediction: norms folded, and updates merged unless a gate weighs them."""
+        """Load an expert's weights for prediction. Batch norms are folded, and LoRA is merged unless it is gated."""
         self.load(weights)
         if not self.gate:
             lora.merge_own(self)
@@ -98,6 +98,7 @@ class Segmenter(nn.Module):
         return self
 
     def place(self, compute: Compute) -> None:
+        """Move the network to the device, in the precision and memory layout that are fastest there."""
         lora.cast(self, compute.dtype)
         layout = torch.channels_last_3d if self.decoder.input_shape.is_slab else torch.channels_last
         self.to(compute.device, memory_format=layout)  # type: ignore[call-overload]
@@ -105,7 +106,7 @@ class Segmenter(nn.Module):
 
 @dataclass(frozen=True)
 class SharedPass:
-    """Gated experts as one network: the `newest` routes among them all, and each member adds the heads listed."""
+    """Runs gated experts as one network. The `newest` one's backbone runs, and each member adds the listed heads."""
 
     newest: Segmenter
     members: Sequence[tuple[Segmenter, Sequence[int]]]
@@ -116,7 +117,7 @@ class SharedPass:
 
 
 def with_channel_mapping(weights: Mapping[str, Tensor], mixing: Tensor) -> dict[str, Tensor]:
-    """A ViT expert's weights for other channels, which `mixing` (its own, theirs) combines into those that it knows."""
+    """Adapt a ViT expert's weights to other input channels. `mixing` (known, given) combines those into its own."""
     changed = dict(weights)
     for name in changed.keys() & {"channel_projection", "decoder.downs.0.conv.weight"}:
         by_channel = changed[name].unflatten(1, (len(mixing), -1))
@@ -125,5 +126,5 @@ def with_channel_mapping(weights: Mapping[str, Tensor], mixing: Tensor) -> dict[
 
 
 def _initial_projection(channels: int) -> Tensor:
-    """(3, channels): grey is repeated, three channels pass as they are, and more are averaged in thirds."""
+    """Return a projection (3, channels) that repeats grey, keeps RGB, and averages more channels in thirds."""
     return F.adaptive_avg_pool1d(torch.eye(channels)[None], 3)[0].T.contiguous()

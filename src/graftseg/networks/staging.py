@@ -1,4 +1,4 @@
-"""The frozen networks under a new expert: taken from the model where it has them, and fetched where not."""
+"""The backbones of a new expert. They are taken from the model if it has them, and otherwise fetched and staged."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from graftseg.store.writing import Writer
 def obtain_backbones(
     recipe: Recipe, replaces: Expert | None, cache: ModelCache, writer: Writer
 ) -> tuple[Backbone, Backbone]:
-    """The backbone, and the router's encoder. Where they are one network, they share one file."""
+    """Return the backbone and the router's encoder. If they are the same network, they share one file."""
     if replaces:
         backbone, source = replaces.backbone, recipe.router.encoder
         if source and without_path(source) != replaces.recipe.router.encoder:
@@ -42,7 +42,7 @@ def obtain_backbones(
 def whole_encoder(
     encoder: Backbone, recipe: Recipe, start: Expert | None, cache: ModelCache, writer: Writer
 ) -> Backbone:
-    """The router's encoder with all of its blocks, if they can be had without the network. Otherwise as it is."""
+    """Return the router's encoder with all of its blocks, if that needs no download. Otherwise return it unchanged."""
     if start and start.acceptance.pooled_block and start.acceptance.pooling_encoder == encoder:
         return start.acceptance.encoder
     source = encoder.source if start else recipe.router.encoder or recipe.backbone
@@ -52,7 +52,7 @@ def whole_encoder(
 
 
 def _obtain(source: ModelSource, cache: ModelCache, writer: Writer) -> Backbone:
-    """A fetched backbone is staged into the model, which then needs neither hub nor folder again."""
+    """Find a backbone in the model, or fetch and stage it. The model then needs neither hub nor folder again."""
     if stored := _find(source, cache):
         return stored
     return stage_backbone(without_path(source), fetch(source), writer)

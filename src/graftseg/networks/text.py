@@ -1,4 +1,4 @@
-"""The gate's text: a sentence that lists an expert's structures, as one vector from a pretrained encoder."""
+"""The gate's text: a sentence that lists an expert's structures, encoded by a pretrained model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def describe(names: Sequence[str]) -> str:
 
 @torch.no_grad()
 def embed(text: str, source: ModelSource) -> Tensor:
-    """A unit vector. Text longer than the encoder takes (77 tokens for CLIP) is encoded in parts, and pooled."""
+    """Encode text as a unit vector. Text that is too long (77 tokens for CLIP) is encoded in parts, and pooled."""
     tokenizer, encoder = _load(source)
     is_clip = encoder.config.model_type == "clip"
     limit = min(tokenizer.model_max_length, encoder.config.get_text_config().max_position_embeddings)

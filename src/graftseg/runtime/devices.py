@@ -19,6 +19,8 @@ _OWN_THREADS: list[int] = []  # one entry for each call in progress
 
 @dataclass(frozen=True)
 class Compute:
+    """The device, the precision and the threads that one process computes with."""
+
     device: torch.device
     dtype: torch.dtype
     threads: int
@@ -28,16 +30,16 @@ class Compute:
     def choose(
         cls, device: str | None = None, threads: int | None = None, processes: ProcessGroup = SINGLE_PROCESS
     ) -> Compute:
-        """CUDA where there is one, else the CPU; bf16 wherever the hardware has instructions for it.
+        """Choose CUDA if there is a GPU, and bf16 if the hardware has instructions for it.
 
-        The members of a team that share a machine get a card each, and equal shares of its cores.
+        Processes that share a machine get one GPU each, and equal shares of its cores.
         """
         if threads is not None and threads < 1:
             raise GraftsegError(f"--threads is {threads}. Give 1 or more.")
         chosen = _device(device)
         if chosen.type == "cuda" and processes.size > 1:
             if chosen.index is not None:
-                raise GraftsegError("Under torchrun each process takes a card. Choose them with CUDA_VISIBLE_DEVICES.")
+                raise GraftsegError("Under torchrun each process takes a GPU. Choose them with CUDA_VISIBLE_DEVICES.")
             chosen = _device(f"cuda:{processes.local_rank}")
             torch.cuda.set_device(chosen)
         processes.connect(chosen.type == "cuda")
@@ -50,7 +52,7 @@ class Compute:
 
     @property
     def card_bytes(self) -> int:
-        """A GPU's memory, and 0 for a processor."""
+        """The GPU's memory, or 0 on a CPU."""
         return int(torch.cuda.get_device_properties(self.device).total_memory) if self.device.type == "cuda" else 0
 
     def autocast(self) -> torch.autocast:
@@ -74,12 +76,12 @@ class Compute:
 
     def __str__(self) -> str:
         where = f"{self.threads} CPU threads" if self.device.type == "cpu" else str(self.device)
-        members = f"{self.processes.size} processes, each with " if self.processes.size > 1 else ""
-        return f"{members}{where}, {str(self.dtype).removeprefix('torch.')}"
+        prefix = f"{self.processes.size} processes, each with " if self.processes.size > 1 else ""
+        return f"{prefix}{where}, {str(self.dtype).removeprefix('torch.')}"
 
 
 def allowed_cores() -> int:
-    """The cores that this process may use. A container's quota counts: more threads only wait."""
+    """Count the cores that this process may use. A container's quota counts, since more threads would only wait."""
     cores = os.process_cpu_count() or 1
     quota, period = _CPU_QUOTA.read_text().split() if _CPU_QUOTA.exists() else ("max", "")
     return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))

@@ -1,4 +1,4 @@
-"""Faults that the user can mend. Each message names the file, what was found, and what to do."""
+"""Errors that the user can fix. Each message names the file, what was found, and what to do."""
 
 import os
 import re
@@ -41,7 +41,7 @@ class ModelError(GraftsegError):
 
 
 class TrainingError(GraftsegError):
-    """Training ran, and gave nothing fit to store."""
+    """Training ran, and its result was not good enough to store."""
 
 
 class CancelledError(GraftsegError):
@@ -53,7 +53,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def explain(error: Exception) -> str:
-    """One line about an error that is no `GraftsegError`."""
+    """Describe in one line an error that is not a `GraftsegError`."""
     if is_out_of_memory(error):
         return "out of memory. Close other programs, crop or split large scans, or use a machine with more memory."
     what = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".")
@@ -68,7 +68,7 @@ def print_traceback_if_asked(error: Exception) -> None:
 
 @contextmanager
 def as_data_error(source: object) -> Iterator[None]:
-    """Around the work on one scan: anything unforeseen becomes that scan's `DataError`, so that a batch goes on."""
+    """Wrap the work on one scan. Any unexpected error becomes that scan's `DataError`, so that a batch goes on."""
     try:
         yield
     except GraftsegError:

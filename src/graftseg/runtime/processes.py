@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts for one command. A command on its own is a team of one."""
+"""The process group that `torchrun` starts for one command. A command on its own is a group of one."""
 
 import atexit
 import os
@@ -10,12 +10,12 @@ from typing import Any
 
 from graftseg.runtime.errors import GraftsegError
 
-_PATIENCE = timedelta(days=7)  # members wait while the leader reads the data, and a dead one ends them all anyway
+_TIMEOUT = timedelta(days=7)  # the others wait while rank 0 reads the data, and torchrun ends all if one dies
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """`local_size` of its `size` members share this machine, where this one is number `local_rank`."""
+    """`local_size` of its `size` processes share this machine, where this one is number `local_rank`."""
 
     rank: int = 0
     size: int = 1
@@ -24,7 +24,7 @@ class ProcessGroup:
 
     @classmethod
     def launched(cls) -> ProcessGroup:
-        """As `torchrun` describes it."""
+        """Read the group from the environment variables that `torchrun` sets."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls()
         return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
@@ -37,11 +37,11 @@ class ProcessGroup:
         from torch import distributed
 
         if self.size > 1 and not distributed.is_initialized():
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_TIMEOUT)
             atexit.register(distributed.destroy_process_group)
 
     def broadcast[Value](self, value: Value) -> Value:
-        """From the leader, to all the others."""
+        """Send a value from rank 0 to all other processes, which call `receive`."""
         if self.size > 1:
             from torch import distributed
 
@@ -49,7 +49,7 @@ class ProcessGroup:
         return value
 
     def receive(self) -> Any:
-        """What the leader sends next. Where it has failed instead, its error is raised."""
+        """Return what rank 0 broadcasts next. If it has failed instead, raise its error."""
         from torch import distributed
 
         box = [None]
@@ -59,7 +59,7 @@ class ProcessGroup:
         return box[0]
 
     def all_gather[Value](self, value: Value) -> list[Value]:
-        """Each member's value, in their order. None goes on before all have come this far."""
+        """Return each process's value, by rank. No process goes on before all have come this far."""
         values = [value] * self.size
         if self.size > 1:
             from torch import distributed
@@ -69,7 +69,7 @@ class ProcessGroup:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Around the leader's work, while the others wait to `receive`: its failure becomes theirs."""
+        """Wrap the work of rank 0 while the others wait in `receive`, so that its failure becomes theirs."""
         try:
             yield
         except GraftsegError as error:

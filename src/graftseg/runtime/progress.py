@@ -1,4 +1,4 @@
-"""What long work tells the user: a bar on a terminal, plain lines elsewhere, both on standard error."""
+"""Progress reports: a bar on a terminal, plain lines elsewhere, and an optional callback. Text goes to stderr."""
 
 import sys
 import threading

@@ -24,7 +24,7 @@ def escaping_output() -> Iterator[None]:
 
 
 def unescaped(stream: TextIO) -> TextIO:
-    """The stream itself, for a progress bar, which has to move the cursor."""
+    """Return the underlying stream. A progress bar needs it, to move the cursor."""
     return unescaped(stream.stream) if isinstance(stream, _Escaping) else stream
 
 
@@ -33,8 +33,7 @@ class _Escaping:
         self.stream = stream or io.StringIO()  # None where the process was started without it
 
     def write(self, text: str) -> int:
-        body = text.removeprefix("\r")  # the progress bar of a backbone's download redraws its line with this
-        self.stream.write(text.removesuffix(body) + "\n".join(map(printable, body.split("\n"))))
+        self.stream.write("\n".join(map(printable, text.split("\n"))))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

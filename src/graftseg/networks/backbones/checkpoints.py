@@ -93,7 +93,7 @@ def fetch(source: ModelSource) -> Pretrained:
 
 
 def is_cached(source: ModelSource) -> bool:
-    """Whether a model from the hub can be read without the network."""
+    """Tell whether a model from the hub can be read without a download."""
     return cached_folder(source, _FILES) is not None
 
 

@@ -19,11 +19,11 @@ from graftseg.networks.contract import Encoder, Gating, project_channels
 from graftseg.networks.pretrained import Pretrained
 
 _WINDOW_SLICES = 4
-_FADE = 0.5  # off the attention's logit for each slice between two tokens; the 2D table knows no depth
+_DEPTH_PENALTY = 0.5  # on the attention logit, for each slice between two tokens; the 2D bias table has no depth
 
 
 class SwinBlock(Block):
-    """Attention within windows, which every second block shifts by half."""
+    """A block that attends within windows. Every second block shifts them by half."""
 
     def __init__(self, shape: Architecture, is_shifted: bool) -> None:
         super().__init__(shape)
@@ -31,7 +31,7 @@ class SwinBlock(Block):
         self.position_bias = nn.Parameter(torch.empty((2 * shape.grid - 1) ** 2, shape.heads))
 
     def attend_in_windows(self, size: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All are (batch, tokens, heads, head width), for tokens on a grid of `size`."""
+        """Attend among tokens on a grid of `size`. All tensors are (batch, tokens, heads, head width)."""
         window = [min(side, most) for side, most in zip(size, (_WINDOW_SLICES, self.side, self.side), strict=True)]
         shifts = [w // 2 * (self.is_shifted and side > w) for side, w in zip(size, window, strict=True)]
         members, regions = (each.to(query.device) for each in _windows(size, window, shifts))
@@ -43,17 +43,17 @@ class SwinBlock(Block):
         return torch.unflatten(attended, 1, (-1, self.heads)).transpose(2, 3).flatten(1, 2).index_select(1, back)
 
     def _bias(self, window: Sequence[int]) -> Tensor:
-        """(heads, tokens, tokens) within one window."""
+        """Return the relative position bias (heads, tokens, tokens) within one window."""
         coordinates = torch.cartesian_prod(*(torch.arange(side, device=self.position_bias.device) for side in window))
         z, y, x = (coordinates[:, None] - coordinates).unbind(-1)
         bias = self.position_bias[(y + self.side - 1) * (2 * self.side - 1) + x + self.side - 1]
-        return bias.permute(2, 0, 1) - _FADE * z.abs()
+        return bias.permute(2, 0, 1) - _DEPTH_PENALTY * z.abs()
 
 
 def _windows(size: Sequence[int], window: Sequence[int], shifts: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """(windows, tokens in one): each token's index, -1 for padding, and a number shared by those that may meet.
+    """Return each token's index, or -1 for padding, and its region. Both are (windows, tokens in a window).
 
-    What a shift pushes off the start joins the last window, where it attends only to its own kind.
+    Tokens that a shift pushes off the start join the last window, where they attend only within their own region.
     """
     indices = torch.arange(math.prod(size)).view(*size)
     z, y, x = (torch.arange(side) < shift for side, shift in zip(size, shifts, strict=True))
@@ -75,7 +75,7 @@ class Merging(nn.Module):
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(batch, D, H, W, width) to half of each side, rounded up."""
+        """Halve each side of (batch, D, H, W, width), rounding up."""
         tokens = F.pad(_paired(tokens, 1), (0, 0, 0, tokens.shape[3] % 2, 0, tokens.shape[2] % 2))
         corners = [tokens[:, :, row::2, column::2] for column in (0, 1) for row in (0, 1)]
         merged: Tensor = self.reduction(self.norm(torch.cat(corners, -1)))
@@ -83,7 +83,7 @@ class Merging(nn.Module):
 
 
 def _paired(values: Tensor, axis: int) -> Tensor:
-    """The means of neighbouring slices. An odd one out stays as it is."""
+    """Average neighbouring slices in pairs. An odd last slice stays as it is."""
     if values.shape[axis] % 2:
         values = torch.cat([values, values.narrow(axis, -1, 1)], axis)
     return torch.unflatten(values, axis, (-1, 2)).mean(axis + 1)
@@ -110,7 +110,7 @@ class SwinTransformer(Encoder):
         self.requires_grad_(False)
 
     def forward(self, images: Tensor, gate: Gating | None = None) -> list[Tensor]:
-        """Images (batch, 3, D, H, W) to each stage's tokens (batch, d, h, w, width), from D / 2, H / 4 and W / 4 on."""
+        """Map images (batch, 3, D, H, W) to each stage's tokens (batch, d, h, w, width), the first at D/2, H/4, W/4."""
         patch = self.architecture.patch_px
         patches = _paired(images, 2).unfold(3, patch, patch).unfold(4, patch, patch).movedim(1, 4).flatten(4)
         tokens = self.input_norm(F.linear(patches, self.patch_weight, self.patch_bias))

@@ -21,6 +21,8 @@ def _attend_to_all(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
+    """A transformer block with LoRA on each of its linear layers."""
+
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         width = shape.width
@@ -34,7 +36,7 @@ class Block(nn.Module):
         self.ffn_gain = nn.Parameter(torch.empty(width))
 
     def forward(self, tokens: Tensor, gate: Gating | None = None, attend: Attend = _attend_to_all) -> Tensor:
-        """(batch, tokens, width) to the same: attention (Eq. 3-4), then the FFN (Eq. 2). Each is gated apart."""
+        """Apply attention (Eq. 3-4), then the FFN (Eq. 2), to (batch, tokens, width). Each is gated separately."""
         x = tokens.flatten(0, 1)
         normed = self.attention_norm(x)
         gates = gate(normed) if gate else None
@@ -70,10 +72,10 @@ class VisionTransformer(Encoder):
     def forward(
         self, images: Tensor, coordinates: Tensor, taps: Sequence[int], gate: Gating | None = None
     ) -> list[Tensor]:
-        """The tokens (batch, 1 + rows * columns, width) after each block in `taps`, counted from 1.
+        """Return the tokens (batch, 1 + rows * columns, width) after each block in `taps`, counted from 1.
 
-        `images` are (batch, 3, rows * patch, columns * patch). `coordinates` (batch, rows, columns, 2) give
-        each patch's x and y in its whole slice, from -1 to 1, so a crop keeps its position embedding.
+        `images` are (batch, 3, rows * patch, columns * patch). `coordinates` (batch, rows, columns, 2) give each
+        patch's x and y in its whole slice, from -1 to 1, so a crop keeps its position embedding.
         """
         batch, rows, columns, _ = coordinates.shape
         patch = self.architecture.patch_px

@@ -12,7 +12,7 @@ _BACKGROUND_PRIOR = -3.0  # most pixels are background, and starting there saves
 class ConvLayer(nn.Module):
     """Convolution, batch norm and ReLU.
 
-    Batch norm, since it is a constant at prediction: crops and whole slices are then treated alike.
+    Batch norm is a constant at prediction, so crops and whole slices are treated alike.
     """
 
     def __init__(self, conv: nn.Conv2d | nn.Conv3d, residual: bool = False) -> None:

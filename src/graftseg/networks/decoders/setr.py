@@ -11,7 +11,7 @@ from graftseg.networks.decoders.layers import ConvLayer, doubled, with_backgroun
 
 
 class SetrDecoder(Decoder):
-    """SETR's progressive upsampling: four times a convolution and a doubling, from the tokens alone."""
+    """SETR's progressive upsampling: four times a convolution and a doubling, from the last block's tokens alone."""
 
     encoder = VisionTransformer
 

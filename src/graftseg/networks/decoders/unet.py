@@ -13,10 +13,10 @@ from graftseg.networks.decoders.layers import ConvLayer, doubled, with_backgroun
 
 
 class UNetDecoder(Decoder):
-    """A light U-Net whose bottom is the transformer.
+    """A light U-Net whose bottleneck is the transformer.
 
-    Nothing runs at full size, where a processor waits on memory: the head gives 2 x 2 pixels at once.
-    On the way up there are `layers` layers at 1/8 and at 1/4 of the size.
+    Nothing runs at full size, where a CPU waits on memory: the head predicts 2 x 2 pixels at once. The decoder has
+    the plan's `decoder_layers` at 1/8 and at 1/4 of the size.
     """
 
     encoder = VisionTransformer

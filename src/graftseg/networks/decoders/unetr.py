@@ -13,12 +13,11 @@ from graftseg.networks.decoders.layers import ConvLayer, with_background_prior
 
 
 class UnetrDecoder(Decoder):
-    """Swin UNETR's: from the last stage up, a transposed convolution, the stage's skip, and a residual block.
+    """Swin UNETR's decoder. Each level has a transposed convolution, a skip connection and a residual block.
 
-    The last skip is from the input itself, with every slice and half of its rows and columns.
-
-    On a CPU it runs in fp32. For some shapes, the bf16 kernel of a 3D convolution there gives weight gradients
-    that are huge or not finite.
+    The last skip is from the input itself, with every slice and half of its rows and columns. On a CPU it runs in
+    fp32, since for some shapes the bf16 kernel of a 3D convolution gives weight gradients that are huge or not
+    finite.
     """
 
     encoder = SwinTransformer
