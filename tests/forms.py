@@ -74,6 +74,6 @@ def least_dice(form):
 
 
 def on_grid(path, scan):
-    """A written label map, moved in world space to the grid of another scan."""
+    """Read a label map, and resample it in world space to the grid of another scan."""
     raster = read_raster(path)
     return align(raster.values[0], raster.native, scan, path)

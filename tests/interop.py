@@ -13,7 +13,7 @@ import SimpleITK
 import slicerio
 from forms import on_grid
 from scans.builders import is_in_place, ramp, random_affine, save_itk
-from scans.dicom_builders import AXIAL, LPS, POSES, enhanced, save_all, slices
+from scans.dicom_builders import AXIAL, LPS, PATIENT_POSITIONS, enhanced, save_all, slices
 from scipy import ndimage
 
 from graftseg.metrics import dice
@@ -53,15 +53,19 @@ class Study:
         return {segment.name: segment.draw(self.scan) for segment in find_segments(path)}
 
 
-@pytest.fixture(params=POSES)
+@pytest.fixture(params=PATIENT_POSITIONS)
 def study(request, tmp_path):
-    return Study(tmp_path, POSES[request.param])
+    return Study(tmp_path, PATIENT_POSITIONS[request.param])
 
 
 @pytest.mark.parametrize("ending", [".seg.dcm", ".rtstruct.dcm"])
-@pytest.mark.parametrize("pose", [*POSES, "tilted", "enhanced"])
-def test_dciodvfy_dcentvfy_and_dcmtk_find_no_error(tmp_path, pose, ending):
-    study = Study(tmp_path, POSES.get(pose, random_affine(1, 0.3 * (pose == "tilted"))), pose == "enhanced")
+@pytest.mark.parametrize("position", [*PATIENT_POSITIONS, "tilted", "enhanced"])
+def test_dciodvfy_dcentvfy_and_dcmtk_find_no_error(tmp_path, position, ending):
+    study = Study(
+        tmp_path,
+        PATIENT_POSITIONS.get(position, random_affine(1, 0.3 * (position == "tilted"))),
+        position == "enhanced",
+    )
     path = study.write(ending)
     said = run("dciodvfy", path) + run("dcentvfy", path, *study.images.iterdir())
     said += run("drtdump" if "rt" in ending else "dcmdump", path)

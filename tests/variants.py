@@ -15,7 +15,7 @@ def voxels(path):
 
 
 def derive(source, folder, names, change=lambda image, labels: (image, labels), channels=("MRI",)):
-    """A copy of an nnU-Net set, in which `change` has rewritten each case and `names` are the labels."""
+    """Copy an nnU-Net set, with each case rewritten by `change` and with `names` as the labels."""
     for label_file in sorted((source / "labelsTr").iterdir()):
         name = label_file.name.removesuffix(".nii.gz")
         image = nib.load(source / "imagesTr" / f"{name}_0000.nii.gz")
@@ -30,14 +30,14 @@ def derive(source, folder, names, change=lambda image, labels: (image, labels), 
 
 
 def write_livers(folder, count, seed, side=48):
-    """Dense volumes with an organ (1) of any brightness near one end, and a few dark lesions (2) of any size in it."""
-    rng, places = np.random.default_rng(seed), np.indices((side, side, side)).transpose(1, 2, 3, 0) / side
+    """Write volumes with an organ (1) of any brightness near one end, and a few dark lesions (2) in it."""
+    rng, coordinates = np.random.default_rng(seed), np.indices((side, side, side)).transpose(1, 2, 3, 0) / side
     for number in range(count):
         centre = np.array([0.4, 0.5, 0.3]) + rng.uniform(-0.04, 0.04, 3)
-        labels = (np.linalg.norm((places - centre) / [1.1, 1.1, 0.8], axis=-1) < 0.24).astype(np.uint8)
+        labels = (np.linalg.norm((coordinates - centre) / [1.1, 1.1, 0.8], axis=-1) < 0.24).astype(np.uint8)
         radius = (0.035, 0.1, 0.05, 0.085)[number % 4]
         for offset in rng.uniform(-0.08, 0.08, (rng.integers(1, 3), 3)):
-            labels[np.linalg.norm(places - centre - offset, axis=-1) < radius] = 2
+            labels[np.linalg.norm(coordinates - centre - offset, axis=-1) < radius] = 2
         image = np.choose(labels, [0, 0, -45]) + (labels > 0) * rng.uniform(160, 220) + rng.normal(-80, 8, labels.shape)
         arrays = {f"imagesTr/liver_{number:02d}_0000": image, f"labelsTr/liver_{number:02d}": labels}
         for stem, array in arrays.items():
@@ -51,11 +51,11 @@ ABDOMEN = {"liver": 1, "spleen": 2, "kidney": 3, "aorta": 4}
 
 
 def write_abdomens(folder, count, seed):
-    """CT-like volumes with three organs at their own sides and heights, and a tube that runs out at both ends."""
+    """Write CT-like volumes with three organs in fixed positions, and a tube that runs out at both ends."""
     rng, shape = np.random.default_rng(seed), np.array([48, 48, 40])
-    places = np.indices(shape).transpose(1, 2, 3, 0) / shape
+    coordinates = np.indices(shape).transpose(1, 2, 3, 0) / shape
     for number in range(count):
-        moved = places - rng.uniform(-0.03, 0.03, 3)
+        moved = coordinates - rng.uniform(-0.03, 0.03, 3)
         labels = 4 * (np.linalg.norm(moved[..., :2] - [0.47, 0.36], axis=-1) < 0.05)
         organs = ((0.67, 0.57, 0.68), 0.2), ((0.24, 0.42, 0.72), 0.11), ((0.7, 0.34, 0.24), 0.11)
         for value, (centre, radius) in enumerate(organs, 1):

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from scans.builders import disc, noise, save_picture
+from scans.builders import disc, noise, save_2d_image
 
 from graftseg.datasets import check, open_dataset
 from graftseg.runtime.errors import DataError
@@ -19,9 +19,9 @@ def painted(classes, *colours):
 
 
 def indexed(classes, *colours):
-    picture = Image.fromarray(classes.astype(np.uint8))
-    picture.putpalette(bytes(np.ravel(colours).tolist()))
-    return picture
+    image = Image.fromarray(classes.astype(np.uint8))
+    image.putpalette(bytes(np.ravel(colours).tolist()))
+    return image
 
 
 def resized(values, resampling, factor=4):
@@ -37,8 +37,8 @@ def through_jpeg(values):
 
 def build(root, *masks, ending=".png", labels=None, **options):
     for number, mask in enumerate(masks):
-        save_picture(root / f"images/{number}.png", noise(48, 64))
-        save_picture(root / f"masks/{number}{ending}", mask, **options)
+        save_2d_image(root / f"images/{number}.png", noise(48, 64))
+        save_2d_image(root / f"masks/{number}{ending}", mask, **options)
     if labels:
         (root / "dataset.json").write_text(json.dumps({"labels": labels}))
     dataset = open_dataset(root)
@@ -160,12 +160,12 @@ def test_blurred_classes_and_images_are_refused_rather_than_merged(tmp_path, mas
 def test_an_upright_mask_fits_a_jpeg_with_exif_rotation(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    save_picture(tmp_path / "images/a.jpg", np.rot90(BINARY * 255), exif=exif)
-    save_picture(tmp_path / "masks/a.png", BINARY)
+    save_2d_image(tmp_path / "images/a.jpg", np.rot90(BINARY * 255), exif=exif)
+    save_2d_image(tmp_path / "masks/a.png", BINARY)
     dataset = open_dataset(tmp_path)
     scan, labels = dataset.load(dataset.cases[0])
     assert np.array_equal(scan.pixels[0] > 127, labels.values)
-    save_picture(tmp_path / "masks/a.png", np.rot90(BINARY))
+    save_2d_image(tmp_path / "masks/a.png", np.rot90(BINARY))
     assert "EXIF" in check(tmp_path).problems[0]
 
 

@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 import pytest
-from scans.builders import AFFINE, SHAPE, blocks, disc, noise, ramp, save_nifti, save_picture
+from scans.builders import AFFINE, SHAPE, blocks, disc, noise, ramp, save_2d_image, save_nifti
 
 from graftseg.datasets import check, open_dataset, survey
 from graftseg.runtime.errors import DataError
@@ -39,8 +39,8 @@ def test_every_problem_is_listed_at_once_and_only_once(tmp_path):
     add(tmp_path, "swapped", mask=noise(*SHAPE))
     add(tmp_path, "channels", ramp(*SHAPE, 2))
     add(tmp_path, "other").rename(tmp_path / "images/other.mgz")
-    save_picture(tmp_path / "images/picture.png", noise(48, 64))
-    save_picture(tmp_path / "labels/picture.png", disc().astype(np.uint8))
+    save_2d_image(tmp_path / "images/flat.png", noise(48, 64))
+    save_2d_image(tmp_path / "labels/flat.png", disc().astype(np.uint8))
     visited = []
     problems = check(tmp_path, visit=lambda case, *_: visited.append(case.name)).problems
     causes = {
@@ -51,7 +51,7 @@ def test_every_problem_is_listed_at_once_and_only_once(tmp_path):
         "swapped": "an image",
         "channels": "2 channels",
         "other": "MGH",
-        "picture": "colour picture",
+        "flat": "colour 2D image",
     }
     assert len(problems) == len(causes) and visited == ["a_good", "b_good"]
     for name, cause in causes.items():
@@ -67,10 +67,10 @@ def test_opening_lists_all_layout_problems_and_decodes_no_image(tmp_path):
         open_dataset(tmp_path)
 
 
-def test_grey_and_colour_pictures_of_any_size_are_one_set(tmp_path):
+def test_grey_and_colour_2d_images_of_any_size_are_one_set(tmp_path):
     for name, image in (("a", noise(48, 64)), ("b", noise(40, 50, 3))):
-        save_picture(tmp_path / f"{name}.png", image)
-        save_picture(tmp_path / f"{name}_mask.png", disc()[: len(image), : image.shape[1]])
+        save_2d_image(tmp_path / f"{name}.png", image)
+        save_2d_image(tmp_path / f"{name}_mask.png", disc()[: len(image), : image.shape[1]])
     found = check(tmp_path)
     assert (found.problems, found.channels, found.is_2d, found.spacing_range_mm) == ((), 3, True, None)
 

@@ -35,7 +35,7 @@ def test_numbered_channels_are_one_input(tmp_path):
         ["a_0000", "a_0001", "b_0000", "b_0001", "b_0002"],
     ],
 )
-def test_numbered_pictures_are_not_channels(tmp_path, stems):
+def test_numbered_2d_images_are_not_channels(tmp_path, stems):
     assert [item.name for item in inputs_of(tmp_path, *(f"{stem}.png" for stem in stems))] == stems
 
 

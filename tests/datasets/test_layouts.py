@@ -128,7 +128,7 @@ def test_repeated_stems_are_told_apart_by_folders_which_are_the_patients(tmp_pat
 @pytest.mark.parametrize(
     ("image", "mask"), [("{}/ct", "{}/segmentations/{}"), ("{}/ct", "{}/{}"), ("images/{}", "labels/{}/{}")]
 )
-def test_a_mask_per_structure_may_overlap_and_a_missing_one_is_not_drawn(tmp_path, image, mask):
+def test_a_mask_per_structure_may_overlap_and_a_missing_one_is_not_annotated(tmp_path, image, mask):
     build(tmp_path, [image.format("s1"), image.format("s2")], [mask.format("s2", "Liver")])
     save_nifti(tmp_path / f"{mask.format('s1', 'liver')}.nii.gz", blocks(1, 1))
     save_nifti(tmp_path / f"{mask.format('s1', 'tumour')}.nii.gz", blocks(0, 255, 255))

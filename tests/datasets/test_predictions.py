@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from scans.builders import ORIENTATIONS, blocks, disc, inside, noise, ramp, save_nifti, save_picture
+from scans.builders import ORIENTATIONS, blocks, disc, inside, noise, ramp, save_2d_image, save_nifti
 
 from graftseg.datasets import open_dataset, read_prediction
 from graftseg.runtime.errors import DataError
@@ -39,9 +39,9 @@ def test_no_prediction_or_two_are_refused(volumes):
 
 @pytest.mark.parametrize(("name", "value"), [("a.png", 1), ("a.png", 255), ("a_mask.jpg", 255)])
 def test_a_binary_prediction_is_decoded_as_the_sets_own_masks_are(tmp_path, name, value):
-    save_picture(tmp_path / "data/a.png", noise(48, 64))
-    save_picture(tmp_path / "data/a_mask.png", disc())
-    save_picture(tmp_path / "out" / name, disc(9) * np.uint8(value))
+    save_2d_image(tmp_path / "data/a.png", noise(48, 64))
+    save_2d_image(tmp_path / "data/a_mask.png", disc())
+    save_2d_image(tmp_path / "out" / name, disc(9) * np.uint8(value))
     assert np.array_equal(prediction(tmp_path)[0], disc(9))
 
 
@@ -63,9 +63,9 @@ def test_previews_and_probabilities_are_never_taken_for_masks(volumes, name):
 
 def test_the_folder_is_listed_once_for_all_cases(tmp_path, monkeypatch):
     for radius in (5, 7, 9):
-        save_picture(tmp_path / f"data/{radius}.png", noise(48, 64))
-        save_picture(tmp_path / f"data/{radius}_mask.png", disc())
-        save_picture(tmp_path / f"out/{radius}.png", disc(radius))
+        save_2d_image(tmp_path / f"data/{radius}.png", noise(48, 64))
+        save_2d_image(tmp_path / f"data/{radius}_mask.png", disc())
+        save_2d_image(tmp_path / f"out/{radius}.png", disc(radius))
     dataset, listed, scandir = open_dataset(tmp_path / "data"), [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
     for case in dataset.cases:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from pydicom import uid
-from scans.builders import ramp, save_itk, save_nifti, save_picture, save_slicer
+from scans.builders import ramp, save_2d_image, save_itk, save_nifti, save_slicer
 from scans.dicom_builders import AXIAL, box, image, new_uid, save, save_all, segmentation, slices, structure_set
 
 from graftseg.datasets import check, open_dataset
@@ -20,12 +20,14 @@ BOTH = {"liver": LIVER.sum(), "tumour": TUMOUR.sum()}
 
 
 def labelled(root):
-    """For each case, the size of each structure that it was labelled for; which must lie where it was drawn."""
+    """Return the size of each annotated structure in each case, and check that it lies where it was annotated."""
     dataset, found = open_dataset(root), {}
     for case in dataset.cases:
         scan, labels = dataset.load(case)
         found[case.name] = {}
-        for structure in (s for s, is_drawn in zip(dataset.structures, labels.annotated, strict=True) if is_drawn):
+        for structure in (
+            s for s, is_annotated in zip(dataset.structures, labels.annotated, strict=True) if is_annotated
+        ):
             under = scan.pixels[0][np.isin(labels.values, list(structure.members))]
             assert set(under.tolist()) in (set(VALUES[LIVER].tolist()), set(VALUES[TUMOUR].tolist()))
             found[case.name][str(structure).lower()] = len(under)
@@ -97,11 +99,11 @@ def test_a_label_map_may_be_a_series_too(tmp_path):
     assert labelled(tmp_path) == labelled(tmp_path / "list.csv") == {"a": {"label 1": LIVER.sum()}}
 
 
-def test_single_dicom_images_pair_with_pictures_pixel_for_pixel(tmp_path):
+def test_single_dicom_images_pair_with_2d_images_pixel_for_pixel(tmp_path):
     save(slices(VALUES[..., 2:], AXIAL * [-1, -1, 1, 1])[0], tmp_path / "ct" / "images" / "a.dcm")
     save(image(VALUES[..., 2].T, uid.ComputedRadiographyImageStorage), tmp_path / "xray" / "images" / "a.dcm")
     for kind in ("ct", "xray"):
-        save_picture(tmp_path / kind / "masks" / "a.png", TUMOUR[..., 2].T)
+        save_2d_image(tmp_path / kind / "masks" / "a.png", TUMOUR[..., 2].T)
         assert labelled(tmp_path / kind) == {"a": {"label 1": TUMOUR.sum()}}
 
 

@@ -26,7 +26,7 @@ from graftseg.runtime.errors import DataError
 
 @pytest.fixture
 def mask(tmp_path):
-    """Where to save the mask of a one-case data set."""
+    """Return where to save the mask of a one-case data set."""
     save_nifti(tmp_path / "images/a.nii", ramp())
     return tmp_path / "labels/a.nii"
 
@@ -88,7 +88,7 @@ def test_a_mask_with_no_position_goes_voxel_for_voxel(tmp_path, mask):
     assert np.array_equal(load(tmp_path)[1].values, blocks(1, 2).T)
 
 
-def test_a_mask_drawn_on_the_images_qform_goes_voxel_for_voxel(tmp_path, mask):
+def test_a_mask_made_on_the_images_qform_goes_voxel_for_voxel(tmp_path, mask):
     image = nib.Nifti1Image(ramp(), AFFINE)
     image.set_qform(shifted(2, 0, 0), code=1, update_affine=False)
     nib.save(image, tmp_path / "images/a.nii")
@@ -205,7 +205,7 @@ def test_regions_are_overlapping_structures(tmp_path, mask):
     assert np.array_equal(labels.values, inside(blocks(1, 2, 3)))
 
 
-def test_a_4d_label_map_gives_a_case_for_each_drawn_frame(tmp_path, mask):
+def test_a_4d_label_map_gives_a_case_for_each_annotated_frame(tmp_path, mask):
     series = ramp(*SHAPE, 3)
     save_nifti(tmp_path / "images/a.nii", series)
     save_nifti(mask, np.stack([blocks(1), blocks(), blocks(2)], axis=3))

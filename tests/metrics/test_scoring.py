@@ -52,14 +52,14 @@ def test_hd95_interpolates_the_worse_direction() -> None:
     assert score("a", "liver", line, end, ISOTROPIC).hd95 == pytest.approx(9.5)
 
 
-def test_one_stray_voxel_moves_asd_but_not_hd95() -> None:
+def test_one_false_positive_voxel_moves_asd_but_not_hd95() -> None:
     reference = box((7, 7, 60), np.s_[2:5, 2:5, 2:5])
     result = score("a", "liver", reference | box((7, 7, 60), (3, 3, 57)), reference, ISOTROPIC)
     assert (result.hd95, result.asd) == pytest.approx((0, 53 / (27 + 26)))
 
 
 @pytest.mark.parametrize("flat_axis", [0, 1, 2])
-def test_a_picture_is_scored_on_its_contours_in_pixels(flat_axis: int) -> None:
+def test_a_2d_image_is_scored_on_its_contours_in_pixels(flat_axis: int) -> None:
     # The outer contour has 12 pixels at 1 and 4 corners at sqrt 2; the inner one has 8 pixels at 1.
     outer = np.moveaxis(box((1, 9, 9), np.s_[:, 2:7, 2:7]), 0, flat_axis)
     inner = np.moveaxis(box((1, 9, 9), np.s_[:, 3:6, 3:6]), 0, flat_axis)

@@ -20,7 +20,7 @@ SEEDS = pytest.mark.parametrize("seed", range(3))
 
 
 def lumpy_pair(shape: tuple[int, int, int], spacing: Spacing, seed: int) -> tuple[Mask, Mask]:
-    """Two balls of about 18 mm radius, each dented by its own smooth noise of about 2 mm."""
+    """Return two balls of about 18 mm radius, each dented by its own smooth noise of about 2 mm."""
     rng = np.random.default_rng(seed)
     offsets_mm = (np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) - 1) / 2) * spacing
     noises = [ndimage.gaussian_filter(rng.normal(size=shape), 5 / np.array(spacing)) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""Small volumes and pictures for the tests of reading."""
+"""Small volumes and 2D images for the tests of reading."""
 
 import itertools
 from pathlib import Path
@@ -11,27 +11,27 @@ from scipy.spatial.transform import Rotation
 AFFINE = np.array([[1.5, 0, 0, -10], [0, 2, 0, 20], [0, 0, 3, 5], [0, 0, 0, 1]])
 SHAPE = (6, 5, 4)
 ORIENTATIONS = [
-    np.column_stack([axes, estimates])
+    np.column_stack([axes, flips])
     for axes in itertools.permutations(range(3))
-    for estimates in itertools.product((1, -1), repeat=3)
+    for flips in itertools.product((1, -1), repeat=3)
 ]
 
 
 def ramp(*shape: int) -> np.ndarray:
-    """An array in which every value differs."""
+    """Return an array in which every value differs."""
     return np.arange(np.prod(shape or SHAPE), dtype=np.int16).reshape(shape or SHAPE)
 
 
 def blocks(*values: float, dtype: type = np.uint8) -> np.ndarray:
-    """An RAS label map with one slab for each value."""
+    """Return an RAS label map with one slab for each value."""
     labels = np.zeros(SHAPE, dtype)
-    for place, value in enumerate(values):
-        labels[place + 1, 1:3, 1:] = value
+    for index, value in enumerate(values):
+        labels[index + 1, 1:3, 1:] = value
     return labels
 
 
 def inside(ras: np.ndarray) -> np.ndarray:
-    """An (X, Y, Z) array in RAS as (Z, Y, X) running to superior, posterior and left."""
+    """Return an (X, Y, Z) array in RAS as (Z, Y, X) running to superior, posterior and left."""
     return ras[::-1, ::-1].T
 
 
@@ -52,9 +52,9 @@ def patch_header(path: Path, **fields) -> Path:
     return path
 
 
-def save_picture(path: Path, picture: np.ndarray | Image.Image, **options) -> Path:
+def save_2d_image(path: Path, image: np.ndarray | Image.Image, **options) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(path, **options)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
     return path
 
 
@@ -63,13 +63,13 @@ def noise(*shape: int, top: int = 256, dtype: type = np.uint8) -> np.ndarray:
 
 
 def disc(radius: float = 14, centre: tuple[int, int] = (22, 30)) -> np.ndarray:
-    """A round mask in a 48 x 64 picture."""
+    """Return a round mask in a 48 x 64 image."""
     rows, columns = np.ogrid[:48, :64]
     return np.hypot(rows - centre[0], columns - centre[1]) < radius
 
 
 def random_affine(seed: int, shear: float = 0) -> np.ndarray:
-    """Any rotation, handedness, spacing and origin. `shear` leans the third axis, as a tilted gantry does."""
+    """Return an affine of any rotation, handedness, spacing and origin. `shear` tilts the gantry."""
     random = np.random.default_rng(seed)
     axes = Rotation.from_quat(random.normal(size=4)).as_matrix() * random.choice([-1, 1], 3)
     axes[:, 2] += shear * axes[:, 1]
@@ -79,7 +79,7 @@ def random_affine(seed: int, shear: float = 0) -> np.ndarray:
 
 
 def save_itk(path: Path, values: np.ndarray, affine: np.ndarray = AFFINE, compress: bool = False, **notes) -> Path:
-    """(X, Y, Z) or (X, Y, Z, components), written by SimpleITK."""
+    """Write (X, Y, Z) or (X, Y, Z, components) values with SimpleITK."""
     import SimpleITK
 
     image = SimpleITK.GetImageFromArray(values.swapaxes(0, 2), isVector=values.ndim == 4)
@@ -105,7 +105,7 @@ def save_slicer(path: Path, layers: np.ndarray, segments: list[tuple], affine: n
 
 
 def is_in_place(scan, values: np.ndarray, affine: np.ndarray, channel: int = 0) -> bool:
-    """Whether each voxel of the scan has the value that (X, Y, Z) `values` have at its place in the world."""
+    """Return whether each voxel has the value that (X, Y, Z) `values` have at its world position."""
     indices = np.vstack([np.indices(scan.geometry.shape).reshape(3, -1), np.ones(values.size)])
     own = (np.linalg.inv(affine) @ scan.geometry.affine @ indices)[:3]
     is_on_grid = np.abs(own - own.round()).max() < 0.05 and own.min() > -0.5

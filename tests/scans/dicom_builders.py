@@ -20,7 +20,7 @@ PATIENT = {"PatientName": "Prüfling^Secret", "PatientID": "SECRET-ID", "Patient
 CT_TAGS = {"PatientSex": "O", "StudyDate": "20200102", "StudyTime": "101010", "StudyID": "7", "AccessionNumber": "8"}
 CT_TAGS |= dict.fromkeys(("ReferringPhysicianName", "PositionReferenceIndicator", "Manufacturer", "KVP"), "")
 CT_TAGS |= {"PatientPosition": "HFS", "BodyPartExamined": "ABDOMEN", "AcquisitionNumber": 1}
-POSES = {
+PATIENT_POSITIONS = {
     "supine": AXIAL,
     "columns to anterior": AXIAL * [1, -1, 1, 1],
     "feet first": AXIAL * [-1, 1, -1, 1],
@@ -49,7 +49,7 @@ def new_uid() -> str:
 
 
 def image(pixels: np.ndarray, sop_class: str = uid.CTImageStorage, **elements) -> Dataset:
-    """Rows by columns, with no position."""
+    """Make an image of (rows, columns) pixels that has no position."""
     dataset = instance(sop_class, **elements)
     photometric = elements.get("PhotometricInterpretation", "MONOCHROME2")
     bits = elements.get("BitsStored", 8 * pixels.itemsize)
@@ -79,7 +79,7 @@ def slices(values: np.ndarray, affine: np.ndarray = AXIAL, **elements) -> list[D
 
 
 def enhanced(datasets: list[Dataset]) -> Dataset:
-    """The same slices as the frames of one file, in this order."""
+    """Join slices as the frames of one enhanced file, in this order."""
     whole = copy.deepcopy(datasets[0])
     whole.SOPClassUID = uid.EnhancedCTImageStorage
     whole.NumberOfFrames, whole.PixelData = len(datasets), b"".join(each.PixelData for each in datasets)
@@ -117,13 +117,13 @@ def recoded(dataset: Dataset, syntax: str) -> Dataset:
         assert written.file_meta.TransferSyntaxUID == syntax
         dataset["PixelData"] = written["PixelData"]
     elif syntax in (uid.JPEG2000Lossless, uid.JPEG2000, uid.JPEGBaseline8Bit):
-        stream, picture = io.BytesIO(), Image.fromarray(dataset.pixel_array)
+        stream, image = io.BytesIO(), Image.fromarray(dataset.pixel_array)
         lossy = {"irreversible": True, "quality_mode": "dB", "quality_layers": [85]} if syntax == uid.JPEG2000 else {}
         if syntax == uid.JPEGBaseline8Bit:
-            picture.save(stream, "JPEG", subsampling="4:2:2")
+            image.save(stream, "JPEG", subsampling="4:2:2")
             dataset.PhotometricInterpretation = "YBR_FULL_422"
         else:
-            picture.save(stream, "JPEG2000", no_jp2=True, **lossy)
+            image.save(stream, "JPEG2000", no_jp2=True, **lossy)
         dataset.PixelData = encapsulate([stream.getvalue()])
         dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
     elif syntax == uid.ExplicitVRBigEndian:
@@ -139,7 +139,7 @@ def save(dataset: Dataset, path: Path) -> Path:
 
 
 def save_all(datasets: list[Dataset], folder: Path, prefix: str = "IM") -> Path:
-    """With no ending, and under names that say nothing of their order."""
+    """Save files with no ending, and under names that say nothing of their order."""
     for dataset, number in zip(datasets, np.random.default_rng(0).permutation(len(datasets)), strict=True):
         save(dataset, folder / f"{prefix}{number}")
     return folder
@@ -169,7 +169,7 @@ def structure_set(series: list[Dataset], regions: dict[str, list], kind: str = "
 
 
 def box(columns: tuple[float, float], rows: tuple[float, float], k: float, affine: np.ndarray = AXIAL) -> np.ndarray:
-    """The contour of a rectangle, given in a series' indices."""
+    """Return the contour of a rectangle, given in a series' indices."""
     corners = [(columns[i], rows[j], k, 1) for i, j in ((0, 0), (1, 0), (1, 1), (0, 1))]
     return np.array(corners) @ (LPS @ affine)[:3].T
 

@@ -22,7 +22,7 @@ def test_an_array_with_its_affine_is_the_same_scan_as_its_file(tmp_path):
     assert np.array_equal(read_scan(tmp_path / "out.nii").pixels, scan.pixels)
 
 
-def test_an_array_without_spacing_is_a_picture():
+def test_an_array_without_spacing_is_a_2d_image():
     rgb = noise(5, 7, 3)
     scan = Scan.from_array(np.dstack([rgb, np.full((5, 7), 255)]))
     assert scan.is_2d and np.array_equal(scan.pixels[:, 0], rgb.transpose(2, 0, 1))

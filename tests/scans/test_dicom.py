@@ -198,7 +198,7 @@ def test_one_frame_with_a_position_is_a_volume_of_one_slice(tmp_path):
     assert np.array_equal(Image.open(tmp_path / "a.png"), VALUES[..., 0].T)
 
 
-def test_images_with_no_position_are_a_picture_each(tmp_path):
+def test_images_with_no_position_are_a_2d_image_each(tmp_path):
     radiograph = {"sop_class": uid.DigitalXRayImageStorageForPresentation, "SeriesInstanceUID": "2.25.5"}
     grey, colour, cine = noise(5, 6, top=4000, dtype=np.uint16), noise(5, 6, 3), noise(4, 5, 6)
     save(image(grey, **radiograph), tmp_path / "a.DCM")

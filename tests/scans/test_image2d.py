@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from PIL import Image
-from scans.builders import disc, noise, save_picture
+from scans.builders import disc, noise, save_2d_image
 
 from graftseg.runtime.errors import DataError
 from graftseg.scans import label_suffix, read_scan, write_labels
@@ -41,21 +41,21 @@ def save_deep_tiff(path, values, *, deflate=False, photometric=2, planar=1):
     [*((mode, ".png") for mode in ("L", "LA", "P", "RGB", "RGBA")), ("RGB", ".BMP"), ("CMYK", ".tif")],
 )
 def test_grey_is_one_channel_however_it_is_saved(tmp_path, mode, ending):
-    scan = read_scan(save_picture(tmp_path / f"a{ending}", Image.fromarray(GREY).convert(mode)))
+    scan = read_scan(save_2d_image(tmp_path / f"a{ending}", Image.fromarray(GREY).convert(mode)))
     assert np.array_equal(scan.pixels, GREY[None, None])
     assert scan.is_2d and scan.geometry.spacing_mm == (1, 1, 1) and label_suffix(Path("a.JPG")) == ".png"
 
 
 def test_colour_is_three_channels_without_alpha(tmp_path):
     rgba = noise(5, 7, 4)
-    pixels = read_scan(save_picture(tmp_path / "a.png", rgba)).pixels
+    pixels = read_scan(save_2d_image(tmp_path / "a.png", rgba)).pixels
     assert np.array_equal(pixels[:, 0], rgba.transpose(2, 0, 1)[:3])
 
 
 @pytest.mark.parametrize(("dtype", "name"), [("<u2", "a.png"), ("<u2", "a.tif"), (">u2", "a.tif"), ("f4", "a.tif")])
 def test_deep_grey_keeps_its_depth(tmp_path, dtype, name):
     values = noise(5, 7, top=2**16, dtype=dtype)
-    assert np.array_equal(read_scan(save_picture(tmp_path / name, values)).pixels[0, 0], values)
+    assert np.array_equal(read_scan(save_2d_image(tmp_path / name, values)).pixels[0, 0], values)
 
 
 def test_deep_colour_keeps_its_depth(tmp_path):
@@ -75,23 +75,23 @@ def test_deep_colour_keeps_its_depth(tmp_path):
 
 @pytest.mark.parametrize("ending", [".jpg", ".png", ".tif"])
 @pytest.mark.parametrize(("tag", "store"), [(6, np.rot90), (3, np.flip), (2, np.fliplr), (5, np.transpose)])
-def test_a_picture_stands_as_a_viewer_shows_it(tmp_path, ending, tag, store):
+def test_a_2d_image_stands_as_a_viewer_shows_it(tmp_path, ending, tag, store):
     exif = Image.Exif()
     exif[0x0112] = tag
-    scan = read_scan(save_picture(tmp_path / f"a{ending}", store(disc() * np.uint8(255)), exif=exif))
+    scan = read_scan(save_2d_image(tmp_path / f"a{ending}", store(disc() * np.uint8(255)), exif=exif))
     assert np.array_equal(scan.pixels[0, 0] > 127, disc())
 
 
 @pytest.mark.parametrize(("value", "mode"), [(3, "L"), (820, "I;16")])
 def test_a_label_map_is_a_single_channel_png(tmp_path, value, mode):
-    scan = read_scan(save_picture(tmp_path / "a.jpg", noise(48, 64, 3)))
+    scan = read_scan(save_2d_image(tmp_path / "a.jpg", noise(48, 64, 3)))
     write_labels(disc()[None] * value, scan, tmp_path / "out.png")
     with Image.open(tmp_path / "out.png") as written:
         assert written.mode == mode and np.array_equal(written, disc() * value)
 
 
-def test_a_pictures_nifti_mask_lies_where_itk_puts_the_picture(tmp_path):
-    write_labels(disc()[None], read_scan(save_picture(tmp_path / "a.png", noise(48, 64))), tmp_path / "a.nii.gz")
+def test_a_2d_images_nifti_mask_lies_where_itk_puts_the_image(tmp_path):
+    write_labels(disc()[None], read_scan(save_2d_image(tmp_path / "a.png", noise(48, 64))), tmp_path / "a.nii.gz")
     written = nib.load(tmp_path / "a.nii.gz")
     assert np.array_equal(written.get_fdata()[..., 0], disc().T)
     assert np.array_equal(written.affine, np.diag([-1, -1, 1, 1]))
@@ -100,8 +100,8 @@ def test_a_pictures_nifti_mask_lies_where_itk_puts_the_picture(tmp_path):
 def test_a_tiff_stack_is_refused_but_a_preview_page_is_not(tmp_path):
     page = Image.fromarray(GREY)
     with pytest.raises(DataError, match="several pages"):
-        read_scan(save_picture(tmp_path / "a.tif", page, save_all=True, append_images=[page]))
-    path = save_picture(tmp_path / "b.tif", page, save_all=True, append_images=[page.resize((2, 2))])
+        read_scan(save_2d_image(tmp_path / "a.tif", page, save_all=True, append_images=[page]))
+    path = save_2d_image(tmp_path / "b.tif", page, save_all=True, append_images=[page.resize((2, 2))])
     assert np.array_equal(read_scan(path).pixels[0, 0], GREY)
 
 
@@ -111,8 +111,8 @@ def test_deep_colour_in_planes_is_refused_rather_than_misread(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.bmp"])
-def test_a_truncated_picture_is_refused_by_name(tmp_path, name):
-    path = save_picture(tmp_path / name, noise(48, 64, 3))
+def test_a_truncated_image_is_refused_by_name(tmp_path, name):
+    path = save_2d_image(tmp_path / name, noise(48, 64, 3))
     content = path.read_bytes()
     for length in (0, 5, len(content) // 2):
         path.write_bytes(content[:length])
@@ -121,6 +121,6 @@ def test_a_truncated_picture_is_refused_by_name(tmp_path, name):
 
 
 @pytest.mark.parametrize("side", [9_000, 100_000])
-def test_an_oversized_picture_is_refused_from_its_header(tmp_path, side):
+def test_an_oversized_image_is_refused_from_its_header(tmp_path, side):
     with pytest.raises(DataError, match="over the limit"):
         read_scan(save_deep_png(tmp_path / "a.png", noise(1, 1, 3), size=(side, side)))

@@ -17,7 +17,7 @@ def assert_same(scan, other):
 
 
 def own_values(scan):
-    """The scan's values as a label map, frame by frame where it has frames."""
+    """Return the scan's values as a label map, frame by frame if it has frames."""
     return (scan.pixels if scan.may_be_time else scan.pixels[0]).astype(int)
 
 
@@ -98,7 +98,7 @@ def test_a_simpleitk_image_is_the_same_scan_as_its_file(tmp_path, kind):
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (5, 7, 3)])
-def test_a_2d_simpleitk_image_is_a_picture_whose_mask_lies_on_it(tmp_path, shape):
+def test_a_flat_simpleitk_image_is_2d_and_its_mask_lies_on_it(tmp_path, shape):
     image = SimpleITK.GetImageFromArray(noise(*shape), isVector=len(shape) == 3)
     SimpleITK.WriteImage(image, tmp_path / "a.png")
     image.SetSpacing((0.25, 0.5))
@@ -111,7 +111,7 @@ def test_a_2d_simpleitk_image_is_a_picture_whose_mask_lies_on_it(tmp_path, shape
     assert np.array_equal(SimpleITK.GetArrayFromImage(mask), first) and mask.IsSameImageGeometryAs(image)
 
 
-def test_a_dicom_image_with_no_position_is_a_picture_in_simpleitk_too(tmp_path):
+def test_a_dicom_image_with_no_position_is_a_2d_image_in_simpleitk_too(tmp_path):
     SimpleITK.WriteImage(SimpleITK.GetImageFromArray(noise(5, 7)), tmp_path / "a.dcm")
     image = SimpleITK.ReadImage(tmp_path / "a.dcm")
     scan = scan_of_image(image)
@@ -133,7 +133,7 @@ def test_complex_values_are_refused():
             scan_of_image(image)
 
 
-def test_any_other_object_is_no_image_and_imports_neither_library():
+def test_any_other_object_is_no_image_and_imports_neither_package():
     script = """
 import sys
 from graftseg.scans import scan_of_image

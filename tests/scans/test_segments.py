@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis.extra.numpy import array_shapes, arrays
 from pydicom import uid
 from scans import dicom_builders
-from scans.builders import AFFINE, blocks, noise, ramp, random_affine, save_nifti, save_picture, save_slicer
+from scans.builders import AFFINE, blocks, noise, ramp, random_affine, save_2d_image, save_nifti, save_slicer
 from scans.dicom_builders import AXIAL, LPS, box, enhanced, image, save, save_all, segmentation, slices, structure_set
 from scipy import ndimage
 
@@ -20,11 +20,11 @@ from graftseg.scans.dicom.outlines import fill, trace
 VALUES = ramp(9, 7, 5)
 ORGAN, LESION = (np.zeros(VALUES.shape, np.bool_) for _ in range(2))
 ORGAN[1:7, 1:6, [0, 1, 4]], ORGAN[3, 3], LESION[4:9, 2:4, 1] = True, False, True
-POSES = dicom_builders.POSES | {"tilted": random_affine(1, shear=0.3)}
+PATIENT_POSITIONS = dicom_builders.PATIENT_POSITIONS | {"tilted": random_affine(1, shear=0.3)}
 
 
-def drawn(path, scan):
-    """Each segment as the values of the scan under it, which tell its voxels apart in any orientation."""
+def read_back(path, scan):
+    """Return each segment as the scan's values under it, which tell its voxels apart in any orientation."""
     return {segment.name: set(scan.pixels[0][segment.draw(scan)].tolist()) for segment in find_segments(path)}
 
 
@@ -41,32 +41,36 @@ def write(path, scan, **masks):
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(arrays(np.bool_, array_shapes(min_dims=2, max_dims=2, max_side=9)))
-def test_any_slice_is_traced_as_one_outline_a_piece_which_fill_it_exactly(mask):
-    pieces = [fill([outline], mask.shape) for outline in trace(mask)]
-    assert len(pieces) == ndimage.label(mask)[1]
-    assert np.array_equal(sum(pieces, np.zeros(mask.shape, int)), mask)
+def test_any_slice_is_traced_as_one_outline_per_component_and_filled_again_exactly(mask):
+    components = [fill([outline], mask.shape) for outline in trace(mask)]
+    assert len(components) == ndimage.label(mask)[1]
+    assert np.array_equal(sum(components, np.zeros(mask.shape, int)), mask)
 
 
 @pytest.mark.parametrize("ending", [".seg.dcm", ".rtstruct.dcm", ".seg.nrrd"])
-@pytest.mark.parametrize("pose", [*POSES, "enhanced"])
-def test_segments_read_back_on_the_same_anatomy(tmp_path, pose, ending):
-    series = slices(VALUES, POSES.get(pose, AXIAL))
-    scan = read_scan(save_all([enhanced(series[1:] + series[:1])] if pose == "enhanced" else series, tmp_path / "ct"))
-    twin = read_scan(save_nifti(tmp_path / "a.nii", VALUES, POSES.get(pose, AXIAL), [[2, -1], [0, 1], [1, -1]]))
+@pytest.mark.parametrize("position", [*PATIENT_POSITIONS, "enhanced"])
+def test_segments_read_back_on_the_same_anatomy(tmp_path, position, ending):
+    series = slices(VALUES, PATIENT_POSITIONS.get(position, AXIAL))
+    scan = read_scan(
+        save_all([enhanced(series[1:] + series[:1])] if position == "enhanced" else series, tmp_path / "ct")
+    )
+    twin = read_scan(
+        save_nifti(tmp_path / "a.nii", VALUES, PATIENT_POSITIONS.get(position, AXIAL), [[2, -1], [0, 1], [1, -1]])
+    )
     for masks in ({"organ": ORGAN, "lésion": LESION}, {"organ": ORGAN, "rest": ~ORGAN}):
         path = write(tmp_path / f"a{ending}", scan, **masks)
-        assert drawn(path, scan) == drawn(path, twin) == under(**masks)
+        assert read_back(path, scan) == read_back(path, twin) == under(**masks)
 
 
-@pytest.mark.parametrize("pose", POSES)
-def test_highdicom_finds_our_seg_on_its_source_images_and_we_find_its(tmp_path, pose):
-    series = slices(VALUES, POSES[pose])
+@pytest.mark.parametrize("position", PATIENT_POSITIONS)
+def test_highdicom_finds_our_seg_on_its_source_images_and_we_find_its(tmp_path, position):
+    series = slices(VALUES, PATIENT_POSITIONS[position])
     scan = read_scan(save_all(series, tmp_path / "ct"))
     ours = highdicom.seg.segread(write(tmp_path / "a.seg.dcm", scan, organ=ORGAN, lesion=LESION, none=VALUES < 0))
     pixels = ours.get_pixels_by_source_instance([each.SOPInstanceUID for each in series])
     assert np.array_equal(pixels.T, [ORGAN, LESION, VALUES < 0])
     theirs = save(segmentation(series, {"organ": ORGAN, "lesion": LESION, "none": VALUES < 0}), tmp_path / "SEG1")
-    assert drawn(theirs, scan) == under(organ=ORGAN, lesion=LESION, none=VALUES < 0)
+    assert read_back(theirs, scan) == under(organ=ORGAN, lesion=LESION, none=VALUES < 0)
 
 
 def test_a_seg_has_names_codes_colours_and_its_patient(tmp_path):
@@ -82,13 +86,15 @@ def test_a_seg_has_names_codes_colours_and_its_patient(tmp_path):
     assert (dataset.PatientName, dataset.StudyInstanceUID) == ("Prüfling^Secret", "2.25.1")
 
 
-@pytest.mark.parametrize("pose", POSES)
-def test_our_contours_lie_in_their_images_and_around_the_right_pixels(tmp_path, pose):
-    series = slices(VALUES, POSES[pose])
+@pytest.mark.parametrize("position", PATIENT_POSITIONS)
+def test_our_contours_lie_in_their_images_and_around_the_right_pixels(tmp_path, position):
+    series = slices(VALUES, PATIENT_POSITIONS[position])
     dataset = pydicom.dcmread(write(tmp_path / "a.rtstruct.dcm", read_scan(save_all(series, tmp_path)), a=LESION))
     (contour,) = dataset.ROIContourSequence[0].ContourSequence
     points = sorted(np.reshape(contour.ContourData, (-1, 3)).round(3).tolist())
-    assert np.allclose(points, sorted(box((3.5, 8.5), (1.5, 3.5), 1, POSES[pose]).round(3).tolist()), atol=2e-3)
+    assert np.allclose(
+        points, sorted(box((3.5, 8.5), (1.5, 3.5), 1, PATIENT_POSITIONS[position]).round(3).tolist()), atol=2e-3
+    )
     assert contour.ContourImageSequence[0].ReferencedSOPInstanceUID == series[1].SOPInstanceUID
     assert dataset.ROIContourSequence[0].ROIDisplayColor == [250, 0, 40]
     assert (dataset.PatientName, dataset.FrameOfReferenceUID) == ("Prüfling^Secret", "2.25.2")
@@ -100,21 +106,23 @@ def test_an_anonymised_series_and_an_empty_result_are_written(tmp_path, ending):
     for dataset in series:
         del dataset.PatientName, dataset.PatientID, dataset.StudyDate, dataset.AccessionNumber, dataset.SliceThickness
     scan = read_scan(save_all(series, tmp_path / "ct"))
-    assert drawn(write(tmp_path / f"a{ending}", scan, a=ORGAN), scan) == under(a=ORGAN)
-    assert not any(drawn(write(tmp_path / f"b{ending}", scan, a=VALUES < 0), scan).values())
+    assert read_back(write(tmp_path / f"a{ending}", scan, a=ORGAN), scan) == under(a=ORGAN)
+    assert not any(read_back(write(tmp_path / f"b{ending}", scan, a=VALUES < 0), scan).values())
     empty = pydicom.dcmread(tmp_path / f"b{ending}")
     assert empty.PatientID == "" and empty.get("NumberOfFrames", 1) == 1
 
 
-def test_a_picture_takes_segments_where_the_format_can_hold_them(tmp_path):
+def test_a_2d_image_takes_segments_where_the_format_can_hold_them(tmp_path):
     radiograph = image(VALUES[..., 1].T, uid.DigitalXRayImageStorageForPresentation, Modality="DX")
     scan, flat = read_scan(save(radiograph, tmp_path / "a.dcm")), np.arange(5) == 1
     for ending in (".seg.dcm", ".seg.nrrd"):
-        assert drawn(write(tmp_path / f"a{ending}", scan, a=ORGAN, b=LESION), scan) == under(a=ORGAN & flat, b=LESION)
+        assert read_back(write(tmp_path / f"a{ending}", scan, a=ORGAN, b=LESION), scan) == under(
+            a=ORGAN & flat, b=LESION
+        )
     with pytest.raises(DataError, match="contours need a position"):
         write(tmp_path / "a.rtstruct.dcm", scan, a=ORGAN)
     with pytest.raises(DataError, match="the scan is not DICOM"):
-        write(tmp_path / "b.seg.dcm", read_scan(save_picture(tmp_path / "b.png", noise(4, 4))), a=ORGAN)
+        write(tmp_path / "b.seg.dcm", read_scan(save_2d_image(tmp_path / "b.png", noise(4, 4))), a=ORGAN)
 
 
 def test_other_kinds_of_seg_give_the_same_voxels(tmp_path):
@@ -127,7 +135,7 @@ def test_other_kinds_of_seg_give_the_same_voxels(tmp_path):
         segmentation(series, {"a": ORGAN[1:].repeat(3, 0), "b": rest[1:].repeat(3, 0)}, affine=finer),
         segmentation(series, {"a": ORGAN.swapaxes(0, 2), "b": rest.swapaxes(0, 2)}, affine=AXIAL[:, [2, 1, 0, 3]]),
     ):
-        assert drawn(save(dataset, tmp_path / "seg"), scan) == under(a=ORGAN, b=rest)
+        assert read_back(save(dataset, tmp_path / "seg"), scan) == under(a=ORGAN, b=rest)
 
 
 def test_a_seg_that_skips_slices_and_gives_no_spacing_is_not_stretched(tmp_path):
@@ -135,19 +143,19 @@ def test_a_seg_that_skips_slices_and_gives_no_spacing_is_not_stretched(tmp_path)
     dataset = segmentation(series, {"a": sparse})
     measures = dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
     del measures.SliceThickness, measures.SpacingBetweenSlices
-    assert drawn(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct"))) == under(a=sparse)
+    assert read_back(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct"))) == under(a=sparse)
 
 
 @pytest.mark.parametrize("kind", ["CLOSED_PLANAR", "CLOSEDPLANAR_XOR"])
-@pytest.mark.parametrize("pose", ["supine", "prone", "tilted"])
-def test_contours_are_filled_with_their_holes_whether_along_edges_or_through_centres(tmp_path, pose, kind):
-    series, affine = slices(VALUES, POSES[pose]), POSES[pose]
+@pytest.mark.parametrize("position", ["supine", "prone", "tilted"])
+def test_contours_are_filled_with_their_holes_whether_along_edges_or_through_centres(tmp_path, position, kind):
+    series, affine = slices(VALUES, PATIENT_POSITIONS[position]), PATIENT_POSITIONS[position]
     along_edges = [box(*sides, k, affine) for k in (0, 1, 4) for sides in ([(0.5, 6.5), (0.6, 5.4)], [(2.5, 3.5)] * 2)]
     through_centres = [box(*sides, k, affine) for k in (0, 1, 4) for sides in ([(1, 6), (1, 5)], [(2, 4)] * 2)]
     beyond = [box((3.5, 40), (1.5, 3.5), k, affine) for k in (1, 1, 9)]
-    regions = {"a": along_edges, "b": through_centres, "c": beyond, "isocentre": [[[0, 0, 0]]], "undrawn": []}
+    regions = {"a": along_edges, "b": through_centres, "c": beyond, "isocentre": [[[0, 0, 0]]], "empty": []}
     path = save(structure_set(series, regions, kind), tmp_path / "rs")
-    assert drawn(path, read_scan(save_all(series, tmp_path / "ct"))) == under(a=ORGAN, b=ORGAN, c=LESION)
+    assert read_back(path, read_scan(save_all(series, tmp_path / "ct"))) == under(a=ORGAN, b=ORGAN, c=LESION)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +171,7 @@ def test_contours_are_filled_with_their_holes_whether_along_edges_or_through_cen
 def test_contours_that_are_not_on_the_series_are_refused(tmp_path, contour, cause):
     series = slices(VALUES)
     with pytest.raises(DataError, match=cause):
-        drawn(
+        read_back(
             save(structure_set(series, {"a": [contour]}), tmp_path / "rs"), read_scan(save_all(series, tmp_path / "ct"))
         )
 
@@ -176,7 +184,7 @@ def test_a_cut_file_of_segments_is_refused_or_whole(tmp_path, ending):
     for length in range(len(whole) - 1, len(whole) // 3, -97):
         path.write_bytes(whole[:length])
         try:
-            assert drawn(path, scan) == under(a=ORGAN, b=LESION)
+            assert read_back(path, scan) == under(a=ORGAN, b=LESION)
         except DataError as error:
             assert path.name in str(error)
 
@@ -187,10 +195,10 @@ def test_slicers_segments_come_from_the_header_with_layers_and_cropped(tmp_path,
     cropped = AFFINE @ [[1, 0, 0, 1], [0, 1, 0, 1], [0, 0, 1, 0], [0, 0, 0, 1]]
     layers = np.stack([7 * ORGAN + 2 * (LESION & ~ORGAN), 7 * LESION], -1).astype(np.uint8)[1:, 1:6]
     path = save_slicer(tmp_path / name, layers, [("Leber ö", 0, 7), ("b", 1, 7), ("", 0, 2), ("d", 1, 1)], cropped)
-    assert drawn(path, scan) == under(**{"Leber ö": ORGAN}, b=LESION, Segment_3=LESION & ~ORGAN, d=VALUES < 0)
+    assert read_back(path, scan) == under(**{"Leber ö": ORGAN}, b=LESION, Segment_3=LESION & ~ORGAN, d=VALUES < 0)
     early = save_slicer(tmp_path / name, np.stack([ORGAN, LESION], -1).astype(np.uint8), [("a",), ("b",)])
-    assert drawn(early, scan) == under(a=ORGAN, b=LESION)
-    assert drawn(save_slicer(tmp_path / name, np.zeros((1, 1, 1), np.uint8), [("a", 0, 1)]), scan) == {"a": set()}
+    assert read_back(early, scan) == under(a=ORGAN, b=LESION)
+    assert read_back(save_slicer(tmp_path / name, np.zeros((1, 1, 1), np.uint8), [("a", 0, 1)]), scan) == {"a": set()}
 
 
 @pytest.mark.parametrize(
@@ -203,7 +211,7 @@ def test_slicers_segments_come_from_the_header_with_layers_and_cropped(tmp_path,
 )
 def test_a_slicer_header_that_does_not_fit_its_voxels_is_refused(tmp_path, segments, cause):
     with pytest.raises(DataError, match=cause):
-        drawn(
+        read_back(
             save_slicer(tmp_path / "a.nrrd", blocks(1, 2), segments), read_scan(save_nifti(tmp_path / "a.nii", ramp()))
         )
 
@@ -225,7 +233,7 @@ def test_a_seg_is_not_spread_by_its_series_thickness_or_wrong_spacing(tmp_path, 
     theirs = segmentation(series, {"a": LESION, "b": ends})
     measures = theirs.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
     measures.SpacingBetweenSlices = tags.get("SpacingBetweenSlices")
-    assert drawn(save(theirs, tmp_path / "seg"), scan) == under(a=LESION, b=ends)
+    assert read_back(save(theirs, tmp_path / "seg"), scan) == under(a=LESION, b=ends)
     ours = pydicom.dcmread(write(tmp_path / "a.seg.dcm", scan, a=LESION))
     assert ours.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices == 3
 
@@ -233,7 +241,9 @@ def test_a_seg_is_not_spread_by_its_series_thickness_or_wrong_spacing(tmp_path, 
 def test_a_seg_on_thicker_slices_covers_the_thin_ones(tmp_path):
     series, thick = slices(VALUES), AXIAL @ [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 3, 1], [0, 0, 0, 1]]
     path = save(segmentation(series, {"a": LESION[..., 1:3]}, affine=thick), tmp_path / "seg")
-    assert drawn(path, read_scan(save_all(series, tmp_path / "ct"))) == under(a=LESION[..., 1:2] & (np.arange(5) < 3))
+    assert read_back(path, read_scan(save_all(series, tmp_path / "ct"))) == under(
+        a=LESION[..., 1:2] & (np.arange(5) < 3)
+    )
 
 
 def test_a_seg_whose_frames_are_each_padded_to_a_byte_is_not_shifted(tmp_path):
@@ -241,7 +251,7 @@ def test_a_seg_whose_frames_are_each_padded_to_a_byte_is_not_shifted(tmp_path):
     dataset = segmentation(series, {"a": ORGAN, "b": LESION, "c": ~ORGAN, "d": ~LESION, "e": VALUES >= 0})
     frames = dataset.pixel_array.reshape(dataset.NumberOfFrames, -1)
     dataset.PixelData = np.packbits(frames, axis=1, bitorder="little").tobytes()
-    found = drawn(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct")))
+    found = read_back(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct")))
     assert found == under(a=ORGAN, b=LESION, c=~ORGAN, d=~LESION, e=VALUES >= 0)
 
 
@@ -256,7 +266,7 @@ def test_a_seg_is_written_for_slices_that_each_state_their_grid(tmp_path, form):
             groups.update(series[0].SharedFunctionalGroupsSequence[0])
         series[0].SharedFunctionalGroupsSequence[0].clear()
     scan = read_scan(save_all(series, tmp_path / "ct"))
-    assert drawn(write(tmp_path / "a.seg.dcm", scan, a=ORGAN, b=LESION), scan) == under(a=ORGAN, b=LESION)
+    assert read_back(write(tmp_path / "a.seg.dcm", scan, a=ORGAN, b=LESION), scan) == under(a=ORGAN, b=LESION)
 
 
 @pytest.mark.filterwarnings("ignore:The value length")
@@ -265,7 +275,7 @@ def test_interpolated_contours_count_and_empty_ones_do_not(tmp_path):
     dataset = structure_set(series, {"a": [box((3.5, 8.5), (1.5, 3.5), k) for k in (0, 1, 2)]})
     _, between, empty = dataset.ROIContourSequence[0].ContourSequence
     between.ContourGeometricType, empty.ContourData, empty.NumberOfContourPoints = "INTERPOLATED_PLANAR", None, 0
-    found = drawn(save(dataset, tmp_path / "rs"), read_scan(save_all(series, tmp_path / "ct")))
+    found = read_back(save(dataset, tmp_path / "rs"), read_scan(save_all(series, tmp_path / "ct")))
     assert found == under(a=LESION[..., 1:2] & (np.arange(5) < 2))
 
 
@@ -284,4 +294,4 @@ def test_the_masks_of_a_segment_at_several_times_are_not_merged(tmp_path):
     for groups in dataset.PerFrameFunctionalGroupsSequence:
         groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber = 1
     with pytest.raises(DataError, match="segment 1 has differing frames in one plane"):
-        drawn(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct")))
+        read_back(save(dataset, tmp_path / "seg"), read_scan(save_all(series, tmp_path / "ct")))

@@ -1,4 +1,4 @@
-"""Labelled data as people keep it: layouts, pairing, structures, checks and splits."""
+"""Open labelled data sets as people keep them: layouts, pairing, structures, checks and splits."""
 
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.checks import Survey, check, survey

@@ -1,4 +1,4 @@
-"""One labelled scan: its files, and its labels once read."""
+"""A case is one labelled scan. These classes hold its files, and its labels once they are read."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,11 @@ from graftseg.scans import Source
 
 @dataclass(frozen=True)
 class Case:
-    """`images` are the channels. `labels` is one label map or, with `label_names`, a mask per structure.
+    """The files of one case. `images` are the channels.
 
-    A file of several segments comes once for each name. `is_titled` means that the user gave the names.
-    `frame` is set where the files are a time series, of which this case is one frame.
+    `labels` is one label map or, with `label_names`, a mask per structure. A file of several segments appears once for
+    each name. `has_given_names` means that the user gave the names. `frame` is set if the files are a time series, of
+    which this case is one frame.
     """
 
     name: str
@@ -23,7 +24,7 @@ class Case:
     patient: str = ""
     label_names: tuple[str, ...] = ()
     frame: int | None = None
-    is_titled: bool = False
+    has_given_names: bool = False
 
     @property
     def series_name(self) -> str:
@@ -33,10 +34,10 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """`values` (Z, Y, X) on the scan's grid; 0 is background.
+    """A case's label `values` (Z, Y, X) on the scan's grid, with 0 for background.
 
-    `ignored` (Z, Y, X) marks voxels whose label is unknown; their value is 0. `drawn` says for each of the
-    data set's structures whether this case was labelled for it.
+    `ignored` (Z, Y, X) marks voxels whose label is unknown, and their value is 0. `annotated` says for each of the data
+    set's structures whether this case was annotated for it.
     """
 
     values: LabelMap

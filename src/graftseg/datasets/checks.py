@@ -1,4 +1,4 @@
-"""One pass over a data set that finds every problem, and describes what is there."""
+"""Check a data set in one pass, which finds every problem and describes the contents."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.dataset import Dataset, gather, no_labelled_voxel
+from graftseg.datasets.problems import collecting
 from graftseg.datasets.splits import SPLITS_FILE, has_given_split, split
 from graftseg.datasets.structures import Structure
 from graftseg.datasets.threads import read_each
@@ -20,10 +21,10 @@ RGB_CHANNELS = 3
 
 @dataclass(frozen=True)
 class Survey:
-    """What a data set holds. The figures cover the cases that could be read.
+    """A description of a data set. The figures cover the cases that could be read.
 
-    `dataset` is None where no layout was found. Ranges are (least, greatest), each in Z, Y, X; pictures have
-    no spacing. `holders` has the cases that label each of `dataset.structures`.
+    `dataset` is None if no layout was found. Ranges are (least, greatest), each in Z, Y, X, and 2D images have no
+    spacing. `cases_by_structure` has, for each of `dataset.structures`, the cases that label it.
     """
 
     dataset: Dataset | None
@@ -35,16 +36,16 @@ class Survey:
     is_2d: bool = False
     shape_range: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     spacing_range_mm: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    holders: tuple[tuple[Case, ...], ...] = field(default=(), repr=False)
+    cases_by_structure: tuple[tuple[Case, ...], ...] = field(default=(), repr=False)
 
     @property
     def cases_per_structure(self) -> tuple[int, ...]:
-        return tuple(map(len, self.holders))
+        return tuple(map(len, self.cases_by_structure))
 
 
 @dataclass(frozen=True)
 class _Summary:
-    """What is remembered of a case once its pixels are gone."""
+    """The facts about a case that are kept after its pixels are freed."""
 
     case: Case
     geometry: Geometry
@@ -56,34 +57,31 @@ class _Summary:
 
     @property
     def kind(self) -> str:
-        """Equal for cases that can be learned together."""
+        """A description that is equal for cases that can be learned together."""
         if self.is_2d and len(self.case.images) == 1:
-            return "a grey or colour picture"
+            return "a grey or colour 2D image"
         plural = "s" if self.channels > 1 else ""
-        return f"a {'picture' if self.is_2d else 'volume'} of {self.channels} channel{plural}"
+        return f"a {'2D image' if self.is_2d else 'volume'} of {self.channels} channel{plural}"
 
 
 def check(path: Path, names: Mapping[int, str] | None = None, visit: Visit | None = None, threads: int = 2) -> Survey:
-    """Open and survey a data set. Nothing is raised: problems of layout and of files come in one list."""
+    """Open and survey a data set. Problems of the layout and of the files are returned in one list, not raised."""
     problems: list[str] = []
     dataset = gather(path, names or {}, threads, problems)
     if dataset is None:
         return Survey(None, tuple(problems))
     found = survey(dataset, visit, threads)
     notes = list(found.notes)
-    if not problems:  # otherwise cases are missing from the set, and the split would be blamed for it
-        try:
+    if not problems:  # Otherwise cases are missing from the set, and the split would be blamed for it.
+        with collecting(problems):
             parts = split(dataset)
-        except DataError as error:
-            problems.extend(error.problems)
-        else:
             if unused := len(dataset.cases) - len(parts.train) - len(parts.validation):
                 notes.append(f"Fold 0 of {SPLITS_FILE} leaves out {unused} of the cases: not used.")
-            teaching = set(parts.train)
+            training = set(parts.train)
             notes += [
                 f"No training case in {SPLITS_FILE} labels {structure}, so `learn` leaves it out."
-                for structure, cases in zip(dataset.structures, found.holders, strict=False)
-                if cases and teaching.isdisjoint(cases) and has_given_split(dataset)
+                for structure, cases in zip(dataset.structures, found.cases_by_structure, strict=False)
+                if cases and training.isdisjoint(cases) and has_given_split(dataset)
             ]
     return replace(found, problems=tuple(dict.fromkeys([*problems, *found.problems])), notes=tuple(notes))
 
@@ -91,9 +89,10 @@ def check(path: Path, names: Mapping[int, str] | None = None, visit: Visit | Non
 def survey(
     dataset: Dataset, visit: Visit | None = None, threads: int = 2, enough: Callable[[], bool] | None = None
 ) -> Survey:
-    """Load every case once. `visit` sees each good one, in order and on the calling thread.
+    """Load every case once, and describe the data set.
 
-    `enough` is asked after each good case, and ends the pass early by returning true.
+    `visit` is called with each valid case, in order and on the calling thread. `enough` is called after each valid
+    case, and ends the pass early by returning true.
     """
 
     def load(case: Case) -> tuple[_Summary, Scan, Labels]:
@@ -140,8 +139,8 @@ def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[s
         if summary.kind != usual
     )
     alike = [summary for summary in summaries if summary.kind == usual]
-    holders = tuple(tuple(each.case for each in summaries if s in each.present) for s in dataset.structures)
-    if not any(holders) and len(summaries) == len(dataset.cases) and dataset.structures:
+    cases_by_structure = tuple(tuple(each.case for each in summaries if s in each.present) for s in dataset.structures)
+    if not any(cases_by_structure) and len(summaries) == len(dataset.cases) and dataset.structures:
         problems.append(no_labelled_voxel(dataset.root))
     shapes = list(zip(*(summary.geometry.shape for summary in alike), strict=True))
     spacings = list(zip(*(summary.geometry.spacing_mm for summary in alike), strict=True))
@@ -156,7 +155,7 @@ def _described(dataset: Dataset, summaries: Sequence[_Summary], problems: list[s
         is_2d=is_2d,
         shape_range=(tuple(map(min, shapes)), tuple(map(max, shapes))),
         spacing_range_mm=None if is_2d else (tuple(map(min, spacings)), tuple(map(max, spacings))),
-        holders=holders,
+        cases_by_structure=cases_by_structure,
     )
 
 

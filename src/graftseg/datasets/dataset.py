@@ -1,4 +1,4 @@
-"""A labelled data set: opened without decoding an image, and loaded one case at a time."""
+"""A labelled data set, which is opened without decoding any image and loaded one case at a time."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -10,6 +10,7 @@ from graftseg.datasets.layouts import Layout, find_layout
 from graftseg.datasets.masks.layers import Layers
 from graftseg.datasets.masks.legend import Legend, discover_legend
 from graftseg.datasets.masks.reading import WHITE, read_mask
+from graftseg.datasets.problems import collecting
 from graftseg.datasets.structures import Structure
 from graftseg.labels.names import name_key
 from graftseg.labels.runs import distinct
@@ -20,9 +21,10 @@ from graftseg.scans.limits import MAX_STRUCTURES
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`channel_names` are those of dataset.json, if any. `notes` are harmless oddities of the layout.
+    """The cases and structures of a data set.
 
-    `structures` are those of the `coding`, or some of them.
+    `coding` turns a case's mask files into label values, and `structures` are all or some of its structures.
+    `channel_names` are those of dataset.json, if any. `notes` describe harmless oddities of the layout.
     """
 
     root: Path
@@ -34,22 +36,22 @@ class Dataset:
     notes: tuple[str, ...] = ()
 
     def load(self, case: Case) -> tuple[Scan, Labels]:
-        """The case's scan, and its labels on the scan's grid. Safe to call from several threads."""
+        """Return the case's scan, and its labels on the scan's grid. This is safe to call from several threads."""
         try:
             scan = read_scan(case.images)
         except DataError as error:
             raise DataError([*error.problems, *_mask_problems(case)]) from error
         if case.frame is not None:
             frame = scan.frames()[case.frame]
-            scan = replace(frame, pixels=frame.pixels.copy())  # a view would keep the whole series alive
+            scan = replace(frame, pixels=frame.pixels.copy())  # A view would keep the whole series in memory.
         elif scan.may_be_time:
-            scan = replace(scan, may_be_time=False)  # one label map for all of them: they are channels
+            scan = replace(scan, may_be_time=False)  # With one label map, the fourth axis holds channels.
         labels = self.coding.read(case, scan)
-        drawn = dict(zip((structure.value for structure in self.coding.structures), labels.annotated, strict=True))
-        return scan, replace(labels, annotated=tuple(drawn[structure.value] for structure in self.structures))
+        annotated = dict(zip((structure.value for structure in self.coding.structures), labels.annotated, strict=True))
+        return scan, replace(labels, annotated=tuple(annotated[structure.value] for structure in self.structures))
 
     def labelled_in(self, case: Case) -> set[Structure]:
-        """The structures that have a voxel in a case. Its image is read only if the mask alone cannot tell."""
+        """Return the structures that have a voxel in a case. Its image is read only if the mask alone cannot tell."""
         if isinstance(self.coding, Legend):
             table = self.coding.table
             codes = read_mask(case.labels[0], case.frame, table.keys()).found
@@ -58,11 +60,11 @@ class Dataset:
         return self.holding(distinct(self.load(case)[1].values))
 
     def holding(self, values: Collection[int]) -> set[Structure]:
-        """The structures that any of these values of `Labels.values` belongs to."""
+        """Return the structures to which any of these values of `Labels.values` belongs."""
         return {structure for structure in self.structures if not structure.members.isdisjoint(values)}
 
     def named(self, names: Mapping[int, str]) -> Dataset:
-        """With names for its structures, by label value. Raises DataError if they do not fit."""
+        """Return the data set with `names` for its structures, by label value. Raise `DataError` if they do not fit."""
         problems: list[str] = []
         structures = _named(self.coding, names, self.root, problems)
         if problems:
@@ -71,9 +73,9 @@ class Dataset:
 
 
 def open_dataset(path: Path, names: Mapping[int, str] | None = None, threads: int = 2) -> Dataset:
-    """The data set in a folder or a CSV file. `names` gives structures their names, by label value.
+    """Open the data set in a folder or a CSV file. `names` gives the structures their names, by label value.
 
-    Raises one DataError with every problem that shows without decoding the images.
+    Raise one `DataError` with every problem that shows without decoding the images.
     """
     problems: list[str] = []
     dataset = gather(path, names or {}, threads, problems)
@@ -83,21 +85,19 @@ def open_dataset(path: Path, names: Mapping[int, str] | None = None, threads: in
 
 
 def gather(path: Path, names: Mapping[int, str], threads: int, problems: list[str]) -> Dataset | None:
-    """As much of the data set as is in order. What is not is added to `problems`."""
-    try:
+    """Open as much of the data set as is valid, and report the rest in `problems`."""
+    with collecting(problems):
         layout = find_layout(Path(path), problems)
         cases = _of_one_kind(layout.cases, problems)
         coding = _coding(layout, cases, threads, problems)
-    except DataError as error:
-        problems.extend(error.problems)
-        return None
-    if not coding.structures and not problems:
-        problems.append(no_labelled_voxel(layout.root))
-    if len(coding.structures) > MAX_STRUCTURES:
-        problems.append(f"{path}: {len(coding.structures)} structures, over the limit of {MAX_STRUCTURES}.")
-    structures = _named(coding, names, layout.root, problems)
-    channel_names = layout.declaration.channel_names
-    return Dataset(layout.root, layout.name, cases, structures, channel_names, coding, layout.notes)
+        if not coding.structures and not problems:
+            problems.append(no_labelled_voxel(layout.root))
+        if len(coding.structures) > MAX_STRUCTURES:
+            problems.append(f"{path}: {len(coding.structures)} structures, over the limit of {MAX_STRUCTURES}.")
+        structures = _named(coding, names, layout.root, problems)
+        channel_names = layout.declaration.channel_names
+        return Dataset(layout.root, layout.name, cases, structures, channel_names, coding, layout.notes)
+    return None
 
 
 def no_labelled_voxel(root: Path) -> str:
@@ -107,11 +107,9 @@ def no_labelled_voxel(root: Path) -> str:
 def _mask_problems(case: Case) -> list[str]:
     problems: list[str] = []
     for path in dict.fromkeys(case.labels):
-        try:
-            if not holds_segments(path):  # those are read onto the image's grid
+        with collecting(problems):
+            if not holds_segments(path):  # Segments cannot be read without the image's grid.
                 read_mask(path, case.frame)
-        except DataError as error:
-            problems.extend(error.problems)
     return problems
 
 

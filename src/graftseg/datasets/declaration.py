@@ -1,8 +1,7 @@
-"""What a dataset.json declares, in nnU-Net's form or the Decathlon's."""
+"""Read what a dataset.json declares, in nnU-Net's form or the Decathlon's."""
 
 import itertools
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from graftseg.scans import stem
 
 @dataclass(frozen=True)
 class Declaration:
-    """`cases` is empty unless the file lists them; `ignore` is the value of unlabelled voxels."""
+    """The contents of a dataset.json. `cases` is empty unless it lists them. `ignore` marks unlabelled voxels."""
 
     layout: str | None = None
     channel_names: tuple[str, ...] = ()
@@ -56,7 +55,7 @@ def read_declaration(path: Path) -> Declaration:
 
 
 def _members(labels: Any, path: Path) -> dict[str, frozenset[int]]:
-    """nnU-Net maps names to values or to lists of them; the Decathlon maps values to names."""
+    """Return each structure's values. nnU-Net maps names to values or lists, and the Decathlon maps values to names."""
     if not isinstance(labels, dict):
         raise DataError(f'{path}: "labels" must map names to values, as in {{"background": 0, "liver": 1}}.')
     members: dict[str, frozenset[int]] = {}
@@ -92,14 +91,14 @@ def _label_value(given: Any) -> int | None:
 
 
 def _structures(members: dict[str, frozenset[int]], class_order: Any) -> tuple[Structure, ...]:
-    """A plain label keeps its value. A region takes its place in `regions_class_order`, or a free value."""
+    """Give each structure a value. A plain label keeps its own, and a region takes `regions_class_order`'s if free."""
     taken = {min(values) for values in members.values() if len(values) == 1}
     wishes = [_label_value(value) for value in class_order] if isinstance(class_order, list) else []
     structures = []
-    for place, (name, values) in enumerate(members.items()):
+    for index, (name, values) in enumerate(members.items()):
         value = min(values)
         if len(values) > 1:
-            choices = itertools.chain(wishes[place : place + 1], sorted(values), itertools.count(1))
+            choices = itertools.chain(wishes[index : index + 1], sorted(values), itertools.count(1))
             value = next(choice for choice in choices if choice and choice not in taken)
             taken.add(value)
         structures.append(Structure(name, value, values))
@@ -115,7 +114,7 @@ def _channel_names(names: Any, path: Path) -> tuple[str, ...]:
 
 
 def _listed_cases(content: dict[str, Any], path: Path) -> tuple[Case, ...]:
-    """The Decathlon's "training" list with MONAI's "validation", or nnU-Net's "dataset" table."""
+    """Return the cases under the Decathlon's "training", MONAI's "validation" or nnU-Net's "dataset" key."""
     table = content.get("dataset")
     entries = list(table.items()) if isinstance(table, dict) else []
     for part in ("training", "validation"):
@@ -134,8 +133,7 @@ def _listed_cases(content: dict[str, Any], path: Path) -> tuple[Case, ...]:
 
 
 def _numbered_channels(image: Path) -> tuple[Path, ...]:
-    """nnU-Net v1 lists `X.nii.gz` where the files are `X_0000.nii.gz` and so on."""
+    """Return an image's channel files. nnU-Net v1 lists `X.nii.gz` where the files are `X_0000.nii.gz` and so on."""
     name = stem(image)
     numbered = (image.parent / f"{name}_{n:04d}{image.name[len(name) :]}" for n in itertools.count())
-    exists = os.path.exists
-    return (image,) if exists(image) else tuple(itertools.takewhile(exists, numbered)) or (image,)
+    return (image,) if image.exists() else tuple(itertools.takewhile(Path.exists, numbered)) or (image,)

@@ -1,4 +1,4 @@
-"""Which of the files under a folder are images and which are masks, by their folders, names and headers."""
+"""Tell the images under a folder from the masks, by their folders, names and headers."""
 
 from pathlib import Path
 
@@ -19,17 +19,19 @@ PART_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test
 
 
 def pair_folder(root: Path, problems: list[str], notes: list[str]) -> tuple[str, list[Case]]:
-    """The layout's name and its cases. Files that do not pair are added to `problems`."""
+    """Return the name of the folder's layout, and its cases. Files that do not pair are reported in `problems`."""
     folders = subfolders(root)
     image_folder = _role_folder(root, folders, IMAGE_WORDS)
     mask_folder = _role_folder(root, folders, MASK_WORDS)
     if image_folder and mask_folder:
         layout = f"{image_folder.name}/ beside {mask_folder.name}/"
-        files = {path: _parts(path, top) for top in (image_folder, mask_folder) for path in _whole(top, problems)}
+        files = {
+            path: _parts(path, top) for top in (image_folder, mask_folder) for path in _undamaged_sources(top, problems)
+        }
         is_mask = {path for path in files if _below(path, root)[0] == mask_folder.name or holds_segments(path)}
     else:
         _refuse_parts(root, folders)
-        files = {path: _parts(path, root) for path in _whole(root, problems)}
+        files = {path: _parts(path, root) for path in _undamaged_sources(root, problems)}
         is_mask = _masks_among(list(files), root)
         layout = "masks among the images"
     images = {path: parts for path, parts in files.items() if path not in is_mask}
@@ -45,18 +47,18 @@ def pair_folder(root: Path, problems: list[str], notes: list[str]) -> tuple[str,
 
 
 def images_in(root: Path, problems: list[str]) -> list[Source]:
-    """The images alone, told from any masks as `pair_folder` tells them: by names and headers, never by pixels."""
+    """Return only the images. As in `pair_folder`, names and headers tell them from masks, never pixels."""
     folders = subfolders(root)
     top = _role_folder(root, folders, IMAGE_WORDS) or root
     if top == root:
         _refuse_parts(root, folders)
-    files = _whole(top, problems)
+    files = _undamaged_sources(top, problems)
     masks = _masks_among(files, top)
     return [source for source in files if source not in masks]
 
 
-def _whole(folder: Path, problems: list[str]) -> list[Source]:
-    """Its scans and masks, less DICOM files too damaged to show what they belong to."""
+def _undamaged_sources(folder: Path, problems: list[str]) -> list[Source]:
+    """Return a folder's scans and masks, without DICOM files that are too damaged to show what they belong to."""
     found = list_scans(folder)
     faults = {each: each.first.fault for each in found if isinstance(each, Series) and not each.first.series}
     problems.extend(filter(None, faults.values()))
@@ -75,14 +77,14 @@ def _role_folder(root: Path, folders: list[Path], words: tuple[str, ...]) -> Pat
 
 
 def _refuse_parts(root: Path, folders: list[Path]) -> None:
-    """Pooling train/ with test/ would spoil every score taken afterwards."""
+    """Refuse a folder with parts such as train/ and test/, since pooling them would spoil every later score."""
     parts = [folder for folder in folders if name_key(folder.name) in PART_NAMES]
     if len(parts) > 1:
         raise DataError(f"{root}: it holds several parts. Give one of them: {', '.join(map(str, parts))}.")
 
 
 def _masks_among(files: list[Source], root: Path) -> set[Source]:
-    """Those marked as masks by a name or a header, and those beside a case folder's `ct`, `image` or the like."""
+    """Return the files that a name or header marks as masks, and those beside a case folder's `ct` or `image` file."""
     plain_images = {path for path in files if is_plain_image(stem(path))}
     case_folders = {path.parent for path in plain_images} - {root}
     return {
@@ -96,7 +98,7 @@ def _masks_among(files: list[Source], root: Path) -> set[Source]:
 
 
 def _below(source: Source, top: Path) -> Parts:
-    """The names on the way from `top`, under which it was listed, to the file or the series' folder."""
+    """Return the parts of the path from `top` down to the file, or to the folder of the series."""
     return path_of(source).parts[len(top.parts) :]
 
 

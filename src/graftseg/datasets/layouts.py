@@ -1,6 +1,5 @@
-"""From the path that a user gives to its cases, whichever layout it has."""
+"""Detect the layout of the data set at a path, and find its cases."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from graftseg.datasets.filenames import file_key
 from graftseg.datasets.folders import LAYOUTS, pair_folder
 from graftseg.datasets.masks.segmented import with_segment_names
 from graftseg.datasets.patients import with_patients
+from graftseg.datasets.problems import collecting
 from graftseg.runtime.errors import DataError
 from graftseg.scans import count_frames, path_of, read_raster
 from graftseg.scans.listing import entries, list_scans
@@ -31,8 +31,8 @@ class Layout:
 
 
 def find_layout(path: Path, problems: list[str]) -> Layout:
-    """The cases that pair up. Other files are added to `problems`; if there is no layout, it raises."""
-    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+    """Find the cases that pair up, and report other files in `problems`. Raise `DataError` if there is no layout."""
+    if not path.exists():
         raise DataError(f"{path}: no such file or folder.")
     if not path.is_dir() and path.suffix.lower() not in (".csv", ".tsv", ".json"):
         raise DataError(f"{path}: not a data set. {LAYOUTS}")
@@ -43,10 +43,8 @@ def find_layout(path: Path, problems: list[str]) -> Layout:
         files[DECLARATION if path.suffix.lower() == ".json" else CASE_LIST] = path
     declaration = Declaration()
     if DECLARATION in files:
-        try:
+        with collecting(problems):
             declaration = read_declaration(files[DECLARATION])
-        except DataError as error:
-            problems.extend(error.problems)
     notes: list[str] = []
     if CASE_LIST in files and (path != root or is_case_list(files[CASE_LIST])):
         name, cases = "CSV", read_case_list(files[CASE_LIST], problems)
@@ -64,12 +62,10 @@ def find_layout(path: Path, problems: list[str]) -> Layout:
 def _existing(cases: Sequence[Case], problems: list[str]) -> list[Case]:
     kept = []
     for case in cases:
-        missing = [path for path in case.images + case.labels if isinstance(path, Path) and not os.path.exists(path)]  # noqa: PTH110
+        missing = [path for path in case.images + case.labels if isinstance(path, Path) and not path.exists()]
         problems.extend(f"{path}: listed in {DECLARATION}, but missing. Add it, or unlist it." for path in missing)
-        try:
+        with collecting(problems):
             kept += [] if missing else [with_series(case)]
-        except DataError as error:
-            problems.extend(error.problems)
     return kept
 
 
@@ -95,14 +91,14 @@ def _distinct(cases: list[Case], problems: list[str]) -> list[Case]:
 
 
 def _frames(case: Case, notes: list[str]) -> list[Case]:
-    """A series with a 4D label map gives a case per frame. Empty frames are those that nobody drew."""
+    """Split a time series with a 4D label map into a case per frame. Empty frames count as not annotated."""
     count = 1 if case.label_names else count_frames(case.labels[0])
     if count == 1 or len(case.images) > 1 or count_frames(case.images[0]) != count:
         return [case]
     try:
-        drawn = [index for index, frame in enumerate(read_raster(case.labels[0]).values) if frame.any()]
+        annotated = [index for index, frame in enumerate(read_raster(case.labels[0]).values) if frame.any()]
     except DataError:
-        return [case]  # loading the case reports it
-    if len(drawn) < count:
-        notes.append(f"{case.labels[0]}: {count - len(drawn)} of its {count} frames are empty: not used.")
-    return [replace(case, name=f"{case.name}_frame{index:02d}", frame=index) for index in drawn]
+        return [case]  # Loading the case will report the error.
+    if len(annotated) < count:
+        notes.append(f"{case.labels[0]}: {count - len(annotated)} of its {count} frames are empty: not used.")
+    return [replace(case, name=f"{case.name}_frame{index:02d}", frame=index) for index in annotated]

@@ -1,4 +1,4 @@
-"""Pairing images with their masks, by DICOM's references or by name."""
+"""Pair images with their masks, by DICOM's references or by name."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -20,11 +20,14 @@ from graftseg.datasets.references import match_references, patients_of
 from graftseg.scans import Series, Source, stem
 
 Parts = tuple[str, ...]
-"""What names a file's case: its folders, less those that only say "images" or "masks", then its stem."""
+"""A file's case is named by its folders, without those that only say "images" or "masks", and then its stem."""
 
 
 def pair_by_reference(images: dict[Source, Parts], masks: dict[Source, Parts], notes: list[str]) -> list[Case]:
-    """Takes what it pairs out of `images` and `masks`, and with it the unlabelled series of the same studies."""
+    """Pair DICOM series with the segments that refer to them.
+
+    The paired files are removed from `images` and `masks`, and so are the unlabelled series of the same studies.
+    """
     matched = match_references(images, masks)
     if not matched:
         return []
@@ -51,12 +54,12 @@ def pair_by_reference(images: dict[Source, Parts], masks: dict[Source, Parts], n
 
 
 def pair_by_name(image_files: dict[Source, Parts], mask_files: dict[Source, Parts], problems: list[str]) -> list[Case]:
-    """Files that do not pair are added to `problems`."""
+    """Pair images with masks of the same name. Files that do not pair are reported in `problems`."""
     masks = _MaskIndex(mask_files)
     images = _group_channels(image_files, masks)
     per_folder = Counter(image.parts[:-1] for image in images)
     per_stem = Counter(file_key(image.parts[-1]) for image in images)
-    # Enough folders are taken for patients, or for parts of them, whatever their files are called.
+    # If there are enough folders, each counts as a patient or a part of one, whatever its files are called.
     by_folder = len(per_folder) >= MIN_PATIENTS
     patients = infer_patients(
         ["_".join(image.parts[:-1] if by_folder and image.parts[:-1] else image.parts) for image in images]
@@ -81,7 +84,7 @@ def pair_by_name(image_files: dict[Source, Parts], mask_files: dict[Source, Part
             name = "_".join(image.parts)
         structures = () if is_label_map else tuple(without_word(stem(path), MASK_WORDS) for path in found)
         cases.append(Case(name, paths, tuple(found), patient, structures))
-    problems.extend(_orphan(path) for path in mask_files if path not in owners)
+    problems.extend(_unpaired_message(path) for path in mask_files if path not in owners)
     return cases
 
 
@@ -90,7 +93,7 @@ def _key(parts: Iterable[str]) -> Parts:
 
 
 class _MaskIndex:
-    """Masks by their own name, by the name left without `_mask` or the like, and by their folder."""
+    """An index of masks by their name, by their name without `_mask` or the like, and by their folder."""
 
     def __init__(self, masks: dict[Source, Parts]) -> None:
         self.by_name: dict[Parts, list[Source]] = defaultdict(list)
@@ -101,13 +104,13 @@ class _MaskIndex:
             self.by_folder[_key(folders)].append(path)
 
     def named(self, parts: Parts) -> list[Source]:
-        """The label maps that carry this image's name."""
+        """Return the label maps that carry this image's name."""
         *folders, name = parts
         exact = self.by_name.get(_key(parts))
         return exact or self.by_name.get(_key((*folders, without_word(name, IMAGE_WORDS))), [])
 
     def inside(self, parts: Parts) -> list[Source]:
-        """The masks in the folder of this name."""
+        """Return the masks in the folder of this name."""
         return self.by_folder.get(_key(parts), []) if parts else []
 
 
@@ -120,7 +123,7 @@ class _Image:
 
 
 def _group_channels(files: dict[Source, Parts], masks: _MaskIndex) -> list[_Image]:
-    """`X_0001` is a channel of X only where X has a mask and `X_0001` has none of its own."""
+    """Group files into images. `X_0001` is a channel of X only if X has a mask and `X_0001` has none of its own."""
     images: dict[Parts, _Image] = {}
     for path, parts in files.items():
         channel = 0
@@ -132,9 +135,9 @@ def _group_channels(files: dict[Source, Parts], masks: _MaskIndex) -> list[_Imag
     return list(images.values())
 
 
-def _orphan(mask: Source) -> str:
+def _unpaired_message(mask: Source) -> str:
     if isinstance(mask, Series) and mask.has_segments:
-        return f"{mask}: no one series here is the one that it refers to. Add that, or pair them in a CSV file."
+        return f"{mask}: it does not refer to exactly one series here. Add its series, or pair them in a CSV file."
     return f"{mask}: this mask has no image. Add the image under the same name, or remove the mask."
 
 

@@ -1,4 +1,4 @@
-"""Masks that another tool made for a data set's cases."""
+"""Read the masks that another tool predicted for a data set's cases."""
 
 import functools
 from collections import defaultdict
@@ -22,11 +22,11 @@ from graftseg.scans.listing import walk_files
 
 WORDS = MASK_WORDS + PREDICTION_WORDS
 PREVIEWS, PROBABILITIES, REPLACED = "previews", "probabilities", "replaced"
-"""What `predict` writes there carries the cases' names too."""
+"""`predict` writes these subfolders, whose files are named after the cases too but are not their masks."""
 
 
 def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> LabelMap:
-    """The case's mask in `folder`: (Z, Y, X) on the scan's grid, with the meaning of `Labels.values`.
+    """Read the case's mask in `folder` as (Z, Y, X) on the scan's grid, with the meaning of `Labels.values`.
 
     The folder is listed once for each opened data set, so masks that are added later are not seen.
     """
@@ -39,7 +39,7 @@ def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> L
         return values
     if label_maps:
         legend = coding if isinstance(coding, Legend) else Legend.declared(coding.structures, None)
-        return legend.read_foreign(read_mask(label_maps[0], case.frame, legend.table.keys()), scan)
+        return legend.read_predicted(read_mask(label_maps[0], case.frame, legend.table.keys()), scan)
     if isinstance(coding, Layers):
         names_by_path = {path: without_word(stem(path), WORDS) for path in in_case_folder}
         known = {path: name for path, name in names_by_path.items() if name_key(name) in coding.keys}
@@ -49,7 +49,7 @@ def read_prediction(dataset: Dataset, case: Case, scan: Scan, folder: Path) -> L
 
 
 def _by_name(dataset: Dataset, case: Case, scan: Scan, path: Path) -> LabelMap | None:
-    """From a file's named segments. None for a label map, as a Slicer file with other names also is."""
+    """Read a file's segments by name. Return None for a label map, or a Slicer file that has only other names."""
     structures = {name_key(structure.name): structure for structure in dataset.structures if structure.name}
     segments = find_segments(path)
     known = [segment for segment in segments or () if name_key(segment.name) in structures]
@@ -71,7 +71,7 @@ def _by_name(dataset: Dataset, case: Case, scan: Scan, path: Path) -> LabelMap |
 
 
 class _Index:
-    """A folder's masks under each name that a case could know them by."""
+    """An index of a folder's masks, under each name by which a case could refer to them."""
 
     def __init__(self, folder: Path) -> None:
         self._by_name: dict[str, list[Path]] = defaultdict(list)
@@ -89,7 +89,7 @@ class _Index:
             self._by_folder["_".join(folders)].append(path)
 
     def candidates(self, case: Case) -> tuple[list[Path], list[Path]]:
-        """The label maps named after the case or else after its files; and the files in a folder of its name."""
+        """Return the label maps named after the case or else its files, and the files in a folder of its name."""
         name = file_key(case.series_name)
         file_names = {file_key(stem(path)) for path in (case.images[0], *(() if case.label_names else case.labels))}
         in_case_folder = self._by_folder.get(name, [])
@@ -106,7 +106,7 @@ class _Index:
 
 @functools.lru_cache(maxsize=1)
 def _index(dataset: Dataset, folder: Path) -> _Index:
-    """`dataset` is only part of the key: one that is opened anew sees the folder as it is then."""
+    """Index a folder. `dataset` is only part of the cache key, so that a newly opened one lists the folder again."""
     return _Index(folder)
 
 

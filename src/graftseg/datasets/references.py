@@ -1,4 +1,4 @@
-"""Pairing DICOM SEG and RTSTRUCT files with the series that they refer to, wherever they lie."""
+"""Pair DICOM SEG and RTSTRUCT files with the series that they refer to, in whichever folder they lie."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,9 @@ from graftseg.scans import Series, Source
 
 
 def match_references(images: Iterable[Source], masks: Iterable[Source]) -> dict[Series, list[Series]]:
-    """The files of segments for each series that has any.
+    """Return the files of segments for each series that has any.
 
-    A file is matched by the images that it names, else by their series. If it names no series, its frame of
+    A file is matched by the images that it names, or else by their series. If it names no series, its frame of
     reference decides.
     """
     indexes: list[dict[str, dict[Series, None]]] = [defaultdict(dict) for _ in range(3)]
@@ -28,15 +28,15 @@ def match_references(images: Iterable[Source], masks: Iterable[Source]) -> dict[
 
 
 def patients_of(series: Sequence[Series]) -> list[str]:
-    """By their patients' IDs, unless an anonymiser gave all studies the same one."""
+    """Return each series' patient ID, or its study if an anonymiser gave all studies the same ID."""
     is_one = len({each.first.patient for each in series}) == 1
     return [(not is_one and each.first.patient) or each.first.study for each in series]
 
 
 def _nearest(candidates: set[Series], mask: Series) -> Series | None:
-    """Copies of a series share its UIDs. None where no one of them lies nearest the file."""
-    place = mask.path.absolute()
-    shared = {series: sum(map(place.is_relative_to, (series.path / "_").absolute().parents)) for series in candidates}
+    """Among copies of a series, which share its UIDs, return the one whose folder is nearest the mask, if one is."""
+    path = mask.path.absolute()
+    shared = {series: sum(map(path.is_relative_to, (series.path / "_").absolute().parents)) for series in candidates}
     deepest = max(shared.values(), default=0)
     nearest = [series for series, depth in shared.items() if depth == deepest]
     return nearest[0] if len(nearest) == 1 else None

@@ -1,4 +1,4 @@
-"""Holding out cases for validation."""
+"""Split a data set into training and validation cases."""
 
 import hashlib
 from dataclasses import dataclass
@@ -23,17 +23,17 @@ class Split:
 
 
 def has_given_split(dataset: Dataset) -> bool:
-    """Whether the user chose the validation cases, which then never teach."""
+    """Return whether the user chose the validation cases, which are then never trained on."""
     return (dataset.root / SPLITS_FILE).exists()
 
 
 def split(dataset: Dataset, seed: int = 0) -> Split:
-    """Fold 0 of the set's splits_final.json, or else about a tenth of the patients held out whole."""
+    """Return fold 0 of the set's splits_final.json, or else hold out all the cases of about a tenth of the patients."""
     if has_given_split(dataset):
         return _given_split(dataset, dataset.root / SPLITS_FILE)
     patients = {case.patient for case in dataset.cases}
     count = min(max(round(VALIDATION_SHARE * len(patients)), 1), MAX_VALIDATION_PATIENTS)
-    # Ranking by a hash gives the same split in every release, and hardly another when cases are added.
+    # Ranking by a hash gives the same split in every release, and nearly the same when cases are added.
     ranked = sorted(patients, key=lambda patient: hashlib.sha256(ascii((seed, patient)).encode()).digest())
     held_out = set(ranked[:count] if len(patients) >= MIN_PATIENTS else ())
     return Split(

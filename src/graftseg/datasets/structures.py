@@ -1,4 +1,4 @@
-"""The named things that a data set labels."""
+"""The structures that a data set labels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ MAX_LABEL_VALUE = 2**24 - 1
 
 @dataclass(frozen=True)
 class Structure:
-    """One thing to segment.
+    """One structure to segment.
 
-    `name` is None where the data gives none. `value` stands for it in output maps, and `members` are the
-    values of `Labels.values` that belong to it. `colour`, as `#rrggbb`, is set where masks mark it by one.
+    `name` is None if the data gives none. `value` stands for the structure in output maps, and `members` are the values
+    of `Labels.values` that belong to it. `colour`, as `#rrggbb`, is set if the masks mark it by a colour.
     """
 
     name: str | None
@@ -20,7 +20,7 @@ class Structure:
     colour: str | None = None
 
     def name_in(self, legend: Mapping[int | str, str]) -> str | None:
-        """Its name in a legend of colours or of values. Colours are numbered per folder, so they come first."""
+        """Return the structure's name in a legend. Colours come first, since each folder numbers them anew."""
         by_colour = any(isinstance(mark, str) for mark in legend)
         return legend.get(self.colour if by_colour and self.colour else self.value)
 

@@ -1,4 +1,4 @@
-"""Reading many files at once. Decoding releases the interpreter's lock, so threads are enough."""
+"""Read many files at once. Decoding releases the interpreter's lock, so threads are enough."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -14,9 +14,9 @@ _LARGE_BYTES = 2**28
 def read_each[Item, Result](
     read: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result | DataError]:
-    """Each item's result or its DataError, in order. Anything unforeseen is such an error too.
+    """Yield each item's result or its `DataError`, in order. Any unexpected exception becomes such an error too.
 
-    Only `threads` items are read ahead of the caller, and none after a large scan, which is memory enough.
+    To bound memory, only `threads` items are read ahead of the caller, and none after a large scan.
     """
 
     def attempt(item: Item) -> Result | DataError:
@@ -24,7 +24,7 @@ def read_each[Item, Result](
             with as_data_error(getattr(item, "name", item)):
                 return read(item)
         except DataError as error:
-            return DataError(error.problems)  # a fresh one, whose traceback keeps no pixels alive
+            return DataError(error.problems)  # A new error has no traceback that keeps pixels in memory.
 
     pending: deque[Future[Result | DataError]] = deque()
     waiting = iter(items)

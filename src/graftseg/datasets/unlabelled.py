@@ -1,4 +1,4 @@
-"""Scans to learn from without labels. Masks that lie beside them, or are listed with them, are passed over."""
+"""Find scans to learn from without labels. Masks that lie beside them, or are listed with them, are skipped."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -14,9 +14,9 @@ from graftseg.scans import stem
 
 
 def find_unlabelled(path: Path, structures: Collection[str]) -> list[Case]:
-    """The cases in a folder, a CSV file or one scan's file. None has labels.
+    """Return the cases in a folder, a CSV file or one scan's file, without labels.
 
-    A file that is named after one of `structures` is its mask.
+    A file that is named after one of `structures` counts as a mask, and is skipped.
     """
     problems: list[str] = []
     if path.suffix.lower() in (".csv", ".tsv"):

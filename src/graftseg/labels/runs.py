@@ -1,4 +1,4 @@
-"""A label map is long runs of one value, so it is quickest to work on their starts."""
+"""Fast operations on label maps, which consist of long runs of one value and so need only each run's start."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from graftseg.labels.maps import LabelMap
 
 
 def distinct(values: NDArray[Any]) -> tuple[int, ...]:
-    """The values that occur, ascending."""
+    """Return the values that occur, in ascending order."""
     flat = values.ravel()
     return tuple(np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])).tolist())
 
@@ -27,6 +27,6 @@ def recode(codes: LabelMap, table: Mapping[int, int]) -> LabelMap:
 
 
 def run_starts(codes: LabelMap) -> NDArray[np.intp]:
-    """Places in the flattened map."""
+    """Return the index in the flattened map at which each run starts."""
     flat = codes.ravel()
     return np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-_PICTURE_SIDE = 100
+_STANDARD_SIDE = 100
 
 
 def prior_spacing(shape: Sequence[int], spacing_mm: Sequence[float] | None) -> NDArray[np.float64]:
-    """A grid's steps in a prior's lengths. A picture has no `spacing_mm`, and a lone slice's thickness says nothing."""
-    steps = _PICTURE_SIDE / math.sqrt(math.prod(shape)) if spacing_mm is None else spacing_mm
+    """Return a grid's spacing in the units of the size priors.
+
+    A 2D image has no `spacing_mm`, so it is scaled to a standard area. An axis of length 1 gets a spacing of 1, since
+    the thickness of a single slice means nothing.
+    """
+    steps = _STANDARD_SIDE / math.sqrt(math.prod(shape)) if spacing_mm is None else spacing_mm
     return np.where(np.equal(shape, 1), 1.0, steps)

@@ -1,4 +1,4 @@
-"""How well masks agree with their references. docs/metrics.md states the definitions."""
+"""Measure how well masks agree with their references. docs/metrics.md states the definitions."""
 
 from graftseg.metrics.evaluation import Evaluation, StructureSummary
 from graftseg.metrics.overlap import dice

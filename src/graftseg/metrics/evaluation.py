@@ -12,11 +12,20 @@ from graftseg.metrics.scoring import DEFAULT_TOLERANCE_MM, Score, Unit
 
 @dataclass(frozen=True)
 class StructureSummary:
-    """One structure's means over the `cases` cases whose reference holds it.
+    """One structure's mean scores over the cases whose reference holds it.
 
-    `missed` of those had an empty prediction: they count as 0 in both Dice scores (percent) and are not in
-    `hd95` or `asd`. Those two are in `unit`, and all three are None if the cases mix millimetres and pixels.
-    The false positives are from the other cases, whose reference lacks the structure.
+    Attributes:
+        structure: The structure's name.
+        cases: The number of cases whose reference holds the structure.
+        dice: The mean Dice, in percent.
+        hd95: The mean 95th percentile Hausdorff distance, in `unit`.
+        asd: The mean average surface distance, in `unit`.
+        surface_dice: The mean surface Dice, in percent.
+        unit: "mm" or "px". If the cases mix the two, this and both distances are None.
+        missed: How many of the cases had an empty prediction. They count as 0 in both Dice scores, and are left out of
+            both distances.
+        false_positive_cases: The number of other cases, whose reference lacks the structure, that predict it.
+        false_positive_voxels: The number of voxels that are predicted in those cases.
     """
 
     structure: str
@@ -33,10 +42,13 @@ class StructureSummary:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Scores, and the reason for each case that could not be read or segmented.
+    """The scores of a data set.
 
-    `failures` changes no mean: a failed case counts only through the scores that are given for it.
-    `tolerance_mm` records the tolerance that the scores' surface Dice was computed with.
+    Attributes:
+        scores: A score for each case and structure.
+        failures: The reason for each case that could not be read or segmented. This changes no mean, since a failed
+            case counts only through the scores that are given for it.
+        tolerance_mm: The tolerance that the surface Dice was computed with.
     """
 
     scores: tuple[Score, ...]
@@ -82,7 +94,7 @@ class Evaluation:
         return sum(summary.missed for summary in self.structures)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, as plain values that strict JSON can hold."""
+        """Return all the results as plain values that strict JSON can hold."""
         return {
             "dice": self.dice,
             "hd95": self.hd95,
@@ -97,7 +109,7 @@ class Evaluation:
         }
 
     def to_csv(self) -> str:
-        """A row per case and structure, then one for each failed case that has no scores."""
+        """Return CSV with a row per case and structure, and then a row for each failed case that has no scores."""
         rows = [asdict(score) | {"failure": self.failures.get(score.case)} for score in self.scores]
         scored = {score.case for score in self.scores}
         rows += [{"case": case, "failure": why} for case, why in self.failures.items() if case not in scored]
@@ -121,13 +133,13 @@ def _summarise(structure: str, scores: Sequence[Score]) -> StructureSummary:
 
 
 def _shared_unit(scores: Sequence[Score]) -> Unit | None:
-    """The one unit of the scores that have distances or, if none has any, of them all."""
+    """Return the unit that the scores with distances share, or that all scores share if none has a distance."""
     measured = [score for score in scores if score.hd95 is not None]
     units = {score.unit for score in measured or scores}
     return units.pop() if len(units) == 1 else None
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
-    """Of those that are defined, if any is."""
+    """Return the mean of the values that are not None, or None if there is no such value."""
     defined = [value for value in values if value is not None]
     return fmean(defined) if defined else None

@@ -1,4 +1,4 @@
-"""Overlap between two masks."""
+"""Measure the overlap between two masks."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from graftseg.labels.maps import Mask
 
 
 def dice(predicted: Mask, reference: Mask) -> float:
-    """Dice of two boolean masks of one shape, in percent. Two empty masks agree fully: 100."""
+    """Return the Dice of two boolean masks of one shape, in percent. Two empty masks score 100."""
     if predicted.shape != reference.shape:
         raise ValueError(f"Masks of shapes {predicted.shape} and {reference.shape} cannot be compared.")
     total = int(np.count_nonzero(predicted)) + int(np.count_nonzero(reference))

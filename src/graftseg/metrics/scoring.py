@@ -1,4 +1,4 @@
-"""Every metric for one structure in one case, with the rules for empty masks."""
+"""Compute every metric for one structure in one case, with the rules for empty masks."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ Unit = Literal["mm", "px"]
 
 @dataclass(frozen=True)
 class Score:
-    """One structure in one case. Both Dice scores are in percent, and `hd95` and `asd` in `unit`.
+    """The scores of one structure in one case. Both Dice scores are in percent, and `hd95` and `asd` are in `unit`.
 
-    None means undefined: all four metrics where the reference is empty, and the two distances where only
+    None means undefined. All four metrics are undefined if the reference is empty, and the two distances are if only
     the prediction is.
     """
 
@@ -36,16 +36,16 @@ class Score:
 
     @property
     def missed(self) -> bool:
-        """The structure is there, and none of it was predicted anywhere."""
+        """Whether the reference holds the structure, and the prediction is empty."""
         return self.reference_voxels > 0 and self.predicted_voxels == 0
 
     @property
     def false_positive(self) -> bool:
-        """The structure is not there, and was predicted."""
+        """Whether the structure was predicted, although the reference lacks it."""
         return self.reference_voxels == 0 and self.predicted_voxels > 0
 
     def with_dice(self, percent: float) -> Score:
-        """For another prediction of the same reference, where Dice alone is wanted."""
+        """Return the score of another prediction of the same reference, of which only the Dice `percent` is known."""
         return replace(self, dice=percent if self.reference_voxels else None, hd95=None, asd=None, surface_dice=None)
 
 
@@ -57,9 +57,15 @@ def score(
     spacing_mm: tuple[float, float, float] | None,
     tolerance_mm: float = DEFAULT_TOLERANCE_MM,
 ) -> Score:
-    """Compare two boolean (Z, Y, X) masks on one grid.
+    """Compare a predicted mask with its reference.
 
-    `spacing_mm` is (Z, Y, X) too. None means a picture: distances and the tolerance are then in pixels.
+    Args:
+        case: The name of the case.
+        structure: The name of the structure.
+        predicted: The predicted boolean mask (Z, Y, X).
+        reference: The reference mask, on the same grid.
+        spacing_mm: The spacing along Z, Y and X, or None for a 2D image, which is measured in pixels.
+        tolerance_mm: The tolerance of the surface Dice. For a 2D image it is in pixels.
     """
     if not 0 <= tolerance_mm < math.inf:
         raise GraftsegError(f"The surface Dice tolerance is {tolerance_mm}. Give a distance of 0 or more.")
@@ -100,7 +106,7 @@ def score(
 def _without_flat_axes(
     case: str, shape: tuple[int, ...], spacing_mm: tuple[float, ...] | None
 ) -> tuple[list[int], list[float]]:
-    """Shape and spacing less any axis of length 1, along which every voxel would count as surface."""
+    """Return the shape and spacing without axes of length 1, along which every voxel would count as surface."""
     spacing = (1.0,) * len(shape) if spacing_mm is None else spacing_mm
     axes = [(length, float(step)) for length, step in zip(shape, spacing, strict=True) if length != 1]
     if not all(0 < step < math.inf for _, step in axes):

@@ -1,4 +1,4 @@
-"""CSV that is safe to open in a spreadsheet."""
+"""Write CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    """A header line, then the rows. None and missing keys become empty cells; text is never a formula."""
+    """Return a header line and the rows. None and missing keys become empty cells, and text never becomes a formula."""
     out = io.StringIO()
     out.write(",".join(columns) + "\n")
     # All text is quoted, since spreadsheets may also split cells at semicolons, tabs and carriage returns.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from graftseg.labels.boxes import box_around
 from graftseg.labels.maps import Mask
 
 # Headers hold spacing as float32, so five voxels of 0.4 mm come to slightly more than 2 mm.
@@ -30,13 +31,13 @@ class SurfaceDistances:
 
     @property
     def pooled(self) -> NDArray[np.float64]:
-        """Both directions together, (P + R,)."""
+        """The distances of both directions together, of shape (P + R,)."""
         return np.concatenate([self.from_predicted, self.from_reference])
 
 
 def surface_distances(predicted: Mask, reference: Mask, spacing: Sequence[float]) -> SurfaceDistances:
-    """Measure two masks of one shape, neither of them empty. `spacing` has one entry per axis."""
-    box = _bounding_box(predicted | reference)
+    """Measure the distances between two masks of one shape, neither of them empty. `spacing` has an entry per axis."""
+    box = box_around(predicted | reference)
     predicted_surface, reference_surface = _surface(predicted[box]), _surface(reference[box])
     return SurfaceDistances(
         from_predicted=_distances(predicted_surface, reference_surface, spacing),
@@ -45,28 +46,19 @@ def surface_distances(predicted: Mask, reference: Mask, spacing: Sequence[float]
 
 
 def hd95(distances: SurfaceDistances) -> float:
-    """The larger of the two directions' 95th percentiles, each interpolated linearly."""
+    """Return the larger of the two directions' 95th percentiles, each interpolated linearly."""
     directions = (distances.from_predicted, distances.from_reference)
     return max(float(np.percentile(direction, 95)) for direction in directions)
 
 
 def asd(distances: SurfaceDistances) -> float:
-    """The average symmetric surface distance: one mean over the voxels of both surfaces."""
+    """Return the average symmetric surface distance, which is one mean over the voxels of both surfaces."""
     return float(distances.pooled.mean())
 
 
 def surface_dice(distances: SurfaceDistances, tolerance: float) -> float:
-    """The percentage of both surfaces' voxels that lie within `tolerance` of the other surface."""
+    """Return the percentage of both surfaces' voxels that lie within `tolerance` of the other surface."""
     return 100 * float(np.mean(distances.pooled <= tolerance * (1 + _RELATIVE_ROUNDING)))
-
-
-def _bounding_box(mask: Mask) -> tuple[slice, ...]:
-    box: list[slice] = []
-    for axis in range(mask.ndim):
-        others = tuple(other for other in range(mask.ndim) if other != axis)
-        occupied = np.flatnonzero(mask[tuple(box)].any(axis=others))
-        box.append(slice(occupied[0], occupied[-1] + 1))
-    return tuple(box)
 
 
 def _surface(mask: Mask) -> Mask:
@@ -80,13 +72,13 @@ def _surface(mask: Mask) -> Mask:
 
 
 def _voxels(mask: Mask) -> NDArray[np.intp]:
-    """Indices of the set voxels, (N, axes): what `np.argwhere` gives, but much faster on a sparse volume."""
+    """Return the (N, axes) indices of the set voxels, like `np.argwhere` but much faster on a sparse volume."""
     return np.column_stack(np.unravel_index(np.flatnonzero(mask), mask.shape))
 
 
 def _distances(source: Mask, target: Mask, spacing: Sequence[float]) -> NDArray[np.float64]:
-    """The exact distance from each voxel of `source` to the nearest voxel of `target`, (N,)."""
-    # Imported late, so that commands which measure no surface do not wait for SciPy to load.
+    """Return the exact distance from each of the N voxels of `source` to the nearest voxel of `target`."""
+    # SciPy is imported late, so that commands which measure no surface do not wait for it to load.
     from scipy.ndimage import distance_transform_edt
     from scipy.spatial import KDTree
 

@@ -1,4 +1,4 @@
-"""Scans in one orientation, whatever the file; label maps back on the file's own grid."""
+"""Read scans of any format into one canonical orientation, and write label maps back on each file's own grid."""
 
 from graftseg.scans.alignment import align
 from graftseg.scans.dicom.series import Series
@@ -16,7 +16,6 @@ from graftseg.scans.formats import (
 )
 from graftseg.scans.geometry import Geometry
 from graftseg.scans.in_memory import scan_of_image
-from graftseg.scans.limits import MAX_2D_PIXELS, MAX_VOXELS
 from graftseg.scans.raster import NativeGrid, Raster
 from graftseg.scans.reading import read_scan
 from graftseg.scans.scan import Scan
@@ -24,8 +23,6 @@ from graftseg.scans.segments import Segment
 from graftseg.scans.writing import label_suffix, write_labels, write_segments
 
 __all__ = [
-    "MAX_2D_PIXELS",
-    "MAX_VOXELS",
     "Geometry",
     "NativeGrid",
     "Raster",

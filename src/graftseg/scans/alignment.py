@@ -1,4 +1,4 @@
-"""Putting a mask on the grid of its scan, without moving or clipping any label."""
+"""Put a mask on the grid of its scan, without shifting or clipping any label."""
 
 import itertools
 from typing import Any
@@ -13,29 +13,31 @@ from graftseg.scans.scan import Scan
 
 _HALF_VOXEL = 0.5
 _SAME_STEP = 1e-3
-"""The share by which two spacings or directions may differ and be the same, since headers round them."""
+"""Headers round spacings and directions, so two count as equal if they differ by less than this fraction."""
 _AT_ORIGIN_MM = 1e-4
 
 
 def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: object) -> NDArray[Any]:
-    """The (Z, Y, X) `values` of the mask at `path`, moved from `grid` to the scan's by nearest neighbour.
+    """Resample the (Z, Y, X) `values` of the mask at `path` from `grid` to the scan's grid, by nearest neighbour.
 
-    Voxels that the mask does not cover are 0. Where the headers leave its place in doubt, or a label would fall
-    outside the scan, it is refused.
+    Voxels that the mask does not cover are 0. The mask is refused if the headers leave its position in doubt, or if a
+    label would fall outside the scan.
     """
     geometry = grid.geometry
     if geometry.matches(scan.geometry, _HALF_VOXEL):
         return np.ascontiguousarray(values)
     if grid.is_2d and scan.native.has_rows and scan.native.spatial_shape == (*grid.shape[::-1], 1):
-        # A single slice, whose mask was saved with the rows and columns of its file.
-        return np.ascontiguousarray(scan.native.orientation.inward(values.T[..., None])[0])
+        # The scan is a single slice, and its mask was saved with the rows and columns of the scan's file.
+        return np.ascontiguousarray(scan.native.orientation.to_canonical(values.T[..., None])[0])
     if grid.is_2d != scan.is_2d:
-        kinds = ("a picture", "a volume") if grid.is_2d else ("a volume", "a picture")
-        raise DataError(f"{path}: the mask is {kinds[0]}, but its image is {kinds[1]}. Save both alike.")
+        kinds = ("a 2D image", "a volume") if grid.is_2d else ("a volume", "a 2D image")
+        raise DataError(f"{path}: the mask is {kinds[0]}, but its image is {kinds[1]}. Save both in the same form.")
     if grid.is_2d:
         raise _size_error(grid, scan, path)
     if _shares_indices(grid, scan.native):
-        return np.ascontiguousarray(scan.native.orientation.inward(grid.orientation.outward(values[None]))[0])
+        return np.ascontiguousarray(
+            scan.native.orientation.to_canonical(grid.orientation.from_canonical(values[None]))[0]
+        )
     both = f"The mask is {geometry}; the image is {scan.geometry}."
     if _lost_position(grid, scan.native) or _lost_position(scan.native, grid) or _lost_origin(grid, scan):
         raise DataError(
@@ -62,6 +64,7 @@ def align(values: NDArray[Any], grid: NativeGrid, scan: Scan, path: object) -> N
 
 
 def align_binary(mask: NDArray[np.bool_], grid: NativeGrid, scan: Scan, path: object) -> NDArray[np.bool_]:
+    """Align a boolean mask as `align` does a label map."""
     return align(mask.view(np.uint8), grid, scan, path).view(np.bool_)
 
 
@@ -76,7 +79,10 @@ def _size_error(grid: NativeGrid, scan: Scan, path: object) -> DataError:
 
 
 def _shares_indices(mask: NativeGrid, image: NativeGrid) -> bool:
-    """Whether the mask was made voxel for voxel, by a tool that kept no position, a second one, or only the spacing."""
+    """Return whether the mask matches the image voxel for voxel, although their affines differ.
+
+    That is so if a tool kept no position, kept the header's second affine, or kept only the spacing.
+    """
     if mask.spatial_shape != image.spatial_shape:
         return False
     if not mask.is_placed or not image.is_placed:
@@ -88,13 +94,13 @@ def _shares_indices(mask: NativeGrid, image: NativeGrid) -> bool:
 
 
 def _positions(grid: NativeGrid) -> list[Geometry]:
-    """Each place that it gives, with the indices in the file's own order."""
+    """Return a geometry for each affine in the header, with the indices in the file's own order."""
     i, j, k = grid.spatial_shape
     return [Geometry((i, j, k), affine) for affine in (grid.affine, grid.second_affine) if affine is not None]
 
 
 def _kept_only_spacing(mask: Affine, image: Affine) -> bool:
-    """Whether it has the image's spacing, an origin of 0, and either the image's directions or a library's default."""
+    """Return whether the mask has the image's spacing, an origin of 0, and the image's directions or default ones."""
     spacing = np.linalg.norm(image[:3, :3], axis=0)
     directions = (image[:3, :3] / spacing, np.eye(3), LPS_TO_RAS[:3, :3])
     is_kept = any(np.allclose(mask[:3, :3] / spacing, each, atol=_SAME_STEP) for each in directions)
@@ -102,12 +108,12 @@ def _kept_only_spacing(mask: Affine, image: Affine) -> bool:
 
 
 def _lost_position(grid: NativeGrid, other: NativeGrid) -> bool:
-    """An array saved with `np.eye(4)` may overlap its scan by chance, and its axes may be in any order."""
+    """Return whether `grid` has no real position. An array saved with `np.eye(4)` may overlap its scan by accident."""
     return not grid.is_placed or (_has_same_size(grid, other) and _is_identity(grid.affine))
 
 
 def _lost_origin(grid: NativeGrid, scan: Scan) -> bool:
-    """Whether only the mask starts at 0, though it is neither a crop of the scan nor the scan's field resampled."""
+    """Return whether only the mask has an origin of 0, and it is neither a crop nor a resampling of the scan."""
     if not _is_at_origin(grid.affine) or _is_at_origin(scan.native.affine):
         return False
     mask, image = grid.geometry, scan.geometry
@@ -128,7 +134,7 @@ def _has_same_size(grid: NativeGrid, other: NativeGrid) -> bool:
 
 
 def _count_outside(values: NDArray[Any], mask: Geometry, image: Geometry) -> int:
-    """The labelled voxels of which no part lies in the image."""
+    """Count the labelled voxels that lie wholly outside the image."""
     index_map, half = mask.index_map(image)[:3], np.divide(image.shape, 2)
     # Voxels that only touch the image's edge lie outside, however the headers were rounded.
     reach = half + np.abs(index_map[:, :3]).sum(axis=1) * (_HALF_VOXEL - SAME_GRID_VOXELS)
@@ -140,7 +146,7 @@ def _count_outside(values: NDArray[Any], mask: Geometry, image: Geometry) -> int
 
 
 def _crop_corner(mask: Geometry, image: Geometry) -> NDArray[np.int_] | None:
-    """The image's index of the mask's first voxel, if the mask's grid is the image's, only cropped or padded."""
+    """Return the image's index of the mask's first voxel, if the mask's grid is a cropped or padded image grid."""
     index_map, shift = mask.index_map(image), np.eye(4)
     shift[:3, 3] = index_map[:3, 3].round()
     # The corners alone would not show that a single slice is thicker than the image's.
@@ -162,11 +168,10 @@ def _resample(values: NDArray[Any], grid: NativeGrid, scan: Scan) -> NDArray[Any
 
 
 def _pasted(values: NDArray[Any], corner: NDArray[np.int_], shape: tuple[int, ...]) -> NDArray[Any]:
-    """A mask that was only cropped or padded, as segments are, needs no resampling."""
+    """Copy a mask that was only cropped or padded into an array of `shape`, with its first voxel at `corner`."""
     pasted = np.zeros(shape, values.dtype)
     low, high = corner.clip(0, shape), (corner + values.shape).clip(0, shape)
     if (low < high).all():
-        pasted[tuple(map(slice, low, high, strict=True))] = values[
-            tuple(map(slice, low - corner, high - corner, strict=True))
-        ]
+        source = tuple(map(slice, low - corner, high - corner, strict=True))
+        pasted[tuple(map(slice, low, high, strict=True))] = values[source]
     return pasted

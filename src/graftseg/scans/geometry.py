@@ -1,4 +1,4 @@
-"""Where a grid of voxels lies in the world. World coordinates are NIfTI's: RAS, in millimetres."""
+"""The position of a voxel grid in the world. World coordinates are NIfTI's: RAS, in millimetres."""
 
 import itertools
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 Affine = NDArray[np.float64]
 
 LPS_TO_RAS: Affine = np.diag([-1.0, -1.0, 1.0, 1.0])
-"""From the world of DICOM and ITK to ours, and back."""
+"""This matrix converts between the world coordinates of DICOM and ITK and ours, in either direction."""
 
 SAME_GRID_VOXELS = 0.05
-"""Grids whose corners are nearer than this are one grid: headers keep only float32."""
+"""Two grids count as one if their corners are nearer than this, since headers keep only float32."""
 
 MIN_AXIS_INDEPENDENCE = 1e-3
-"""The least volume spanned by a grid's unit axes; 1 when they are at right angles."""
+"""A grid's unit axes must span at least this volume. Axes at right angles span 1."""
 
 
 def is_usable(affine: Affine) -> bool:
-    """Whether a matrix is 4 x 4 and maps indices to three independent directions."""
+    """Return whether a matrix is 4 x 4 and maps indices to three independent directions."""
     if affine.shape != (4, 4) or not np.isfinite(affine).all():
         return False
     lengths = np.linalg.norm(affine[:3, :3], axis=0)
@@ -27,7 +27,7 @@ def is_usable(affine: Affine) -> bool:
 
 
 def without_shear(affine: Affine) -> Affine:
-    """The grid with the same first slice and spacings, and axes at right angles: how ITK reads a tilted series."""
+    """Return the affine with the same first slice and spacings but orthogonal axes, as ITK reads a tilted series."""
     directions, triangle = np.linalg.qr(affine[:3, :3])
     upright = affine.copy()
     upright[:3, :3] = directions * np.sign(triangle.diagonal()) * np.linalg.norm(affine[:3, :3], axis=0)
@@ -49,19 +49,19 @@ class Geometry:
 
     @property
     def voxel_ml(self) -> float:
-        """One voxel's volume. On a sheared grid that is less than the product of the spacings."""
+        """The volume of one voxel. On a sheared grid it is less than the product of the spacings."""
         return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1000
 
     @property
     def centre_mm(self) -> NDArray[np.float64]:
-        return (self.affine @ [*((n - 1) / 2 for n in self.shape), 1])[:3]
+        return np.asarray(self.affine @ [*((n - 1) / 2 for n in self.shape), 1])[:3]
 
     def index_map(self, other: Geometry) -> Affine:
-        """The 4 x 4 matrix from this grid's indices to those of `other`."""
-        return np.linalg.inv(other.affine) @ self.affine
+        """Return the 4 x 4 matrix that maps this grid's indices to those of `other`."""
+        return np.asarray(np.linalg.inv(other.affine) @ self.affine)
 
     def matches(self, other: Geometry, tolerance_voxels: float = SAME_GRID_VOXELS) -> bool:
-        """Whether both have the same voxels in the same places."""
+        """Return whether `other` has the same shape, and its corners lie within `tolerance_voxels` of this grid's."""
         if self.shape != other.shape:
             return False
         if np.array_equal(self.affine, other.affine):
@@ -72,5 +72,5 @@ class Geometry:
     def __str__(self) -> str:
         size = " x ".join(map(str, self.shape[::-1]))
         spacing = " x ".join(f"{step:.4g}" for step in self.spacing_mm[::-1])
-        place = ", ".join(f"{round(mm, 2) + 0.0:g}" for mm in self.centre_mm)
-        return f"{size} voxels of {spacing} mm centred at ({place})"
+        centre = ", ".join(f"{round(mm, 2) + 0.0:g}" for mm in self.centre_mm)
+        return f"{size} voxels of {spacing} mm centred at ({centre})"

@@ -1,4 +1,4 @@
-"""Voxels and grids through SimpleITK, which is imported only once a file needs it."""
+"""Read voxels and grids through SimpleITK, which is imported only when a file needs it."""
 
 import math
 import re
@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from graftseg.runtime.errors import DataError
 from graftseg.scans.geometry import LPS_TO_RAS, Affine, is_usable
-from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
-from graftseg.scans.orientation import Orientation
+from graftseg.scans.limits import check_volume_size
 from graftseg.scans.payload import Payload
 from graftseg.scans.raster import NativeGrid, Raster
-from graftseg.scans.scan import Scan, borrowed_numbers, raster_2d
+from graftseg.scans.scan import Scan, raster_2d, read_only_numbers
 
 if TYPE_CHECKING:
     from SimpleITK import Image, ImageFileReader
@@ -27,14 +26,14 @@ MM_PER_UNIT |= {"millimeter": 1.0, "centimeter": 10.0, "meter": 1000.0, "microme
 
 _DICOM_CLASS, _DICOM_POSITION = "0008|0016", "0020|0032"
 _VOLUME_KEYS = {"ITK_InputFilterName", "qform_code", _DICOM_POSITION}
-"""ITK notes one of these on what it reads from NRRD or MetaImage, from NIfTI, or from a DICOM slice."""
+"""ITK sets one of these keys on an image that it reads from NRRD, MetaImage, NIfTI or a DICOM slice."""
 
 
 @dataclass(frozen=True)
 class TextHeader:
-    """What a NRRD or MetaImage header says that ITK does not pass on. `io` names ITK's reader for it.
+    """The fields of a NRRD or MetaImage header that ITK does not pass on. `io` names ITK's reader for the format.
 
-    `grid_fields` are those that place the voxels; they are empty where they would not fit a label map.
+    `grid_fields` are the fields that position the voxels. They are empty if they would not fit a label map.
     """
 
     path: Path
@@ -47,29 +46,29 @@ class TextHeader:
 
 
 def read(header: TextHeader) -> Raster:
-    """The volume, with its fourth axis or its voxels' components as channels."""
+    """Read the volume, with its fourth axis or its voxels' components as channels."""
     with _reader(header.path, header.io) as reader:
         reader.ReadImageInformation()
         size, components = _checked_size(reader.GetSize(), reader.GetNumberOfComponents(), header.path)
-        # Numbers written out as text take a character each, at the least.
+        # A number that is stored as text takes at least one byte.
         header.payload.check(math.prod(size) * components * (1 if header.is_text else _item_bytes(reader)))
         affine = _affine(reader, header.unit, header.path)
-    with viewing(header.path, header.io, header.path) as voxels:
+    with voxel_view(header.path, header.io, header.path) as voxels:
         return _volume(np.array(voxels), size, affine, header=header, is_placed=header.is_placed)
 
 
 def raster_of(image: Image, source: str) -> Raster:
-    """The same for an image in memory. A 2D one is a picture, unless it was read from a format for volumes."""
+    """Convert an image in memory. One with two axes is a 2D image, unless it was read from a format for volumes."""
     import SimpleITK
 
     size, components = _checked_size(image.GetSize(), image.GetNumberOfComponentsPerPixel(), source)
-    values, keys = borrowed_numbers(SimpleITK.GetArrayViewFromImage(image), source), set(image.GetMetaDataKeys())
+    values, keys = read_only_numbers(SimpleITK.GetArrayViewFromImage(image), source), set(image.GetMetaDataKeys())
     affine = _affine(image, image.GetMetaData("ITK_VoxelUnits") if "ITK_VoxelUnits" in keys else "", source)
     is_flat = len(size) == 2 or (size[2:] == (1,) and _DICOM_CLASS in keys)
     if is_flat and components <= 4 and not keys & _VOLUME_KEYS:
-        picture = raster_2d(values.reshape(size[1], size[0], components))
-        native = replace(picture.native, second_affine=affine[:, [1, 0, 2, 3]], array_shape=size[::-1])
-        return replace(picture, native=native)
+        flat = raster_2d(values.reshape(size[1], size[0], components))
+        native = replace(flat.native, second_affine=affine[:, [1, 0, 2, 3]], array_shape=size[::-1])
+        return replace(flat, native=native)
     # An array from SimpleITK has a voxel's components last, and a fourth axis first.
     axes = (2, 1, 0, 3) if components > 1 else (3, 2, 1, 0)
     shape = size if math.prod(size[3:]) == 1 else size[:3]
@@ -84,8 +83,8 @@ def count_frames(header: TextHeader) -> int:
 
 
 @contextmanager
-def viewing(path: Path, io: str, source: Path) -> Iterator[NDArray[Any]]:
-    """A file's (Z, Y, X) or (Z, Y, X, C) values in ITK's memory, which is freed afterwards. Errors name `source`."""
+def voxel_view(path: Path, io: str, source: Path) -> Iterator[NDArray[Any]]:
+    """Yield a file's (Z, Y, X) or (Z, Y, X, C) values in ITK's memory, which is then freed. Errors name `source`."""
     import SimpleITK
 
     with _reader(path, io, source) as reader:
@@ -94,15 +93,14 @@ def viewing(path: Path, io: str, source: Path) -> Iterator[NDArray[Any]]:
 
 
 def own_grid_fields(like: Scan, io: str, frames: int) -> dict[str, str]:
-    """The scan's own grid fields, if it came from this format and has as many frames as the label map."""
+    """Return the scan's own grid fields, if it came from this format and has as many frames as the label map."""
     header = like.native.header
-    return (
-        header.grid_fields if isinstance(header, TextHeader) and header.io == io and frames == len(like.pixels) else {}
-    )
+    is_same_format = isinstance(header, TextHeader) and header.io == io
+    return header.grid_fields if is_same_format and frames == len(like.pixels) else {}
 
 
 def lps_vectors(affine: Affine) -> list[list[float]]:
-    """The steps along I, J and K, then the origin, as ITK's world has them."""
+    """Return the steps along I, J and K, and then the origin, in ITK's world coordinates."""
     vectors: list[list[float]] = ((LPS_TO_RAS @ affine)[:3].T + 0.0).tolist()
     return vectors
 
@@ -127,17 +125,13 @@ def _reader(path: Path, io: str, source: Path | None = None) -> Iterator[ImageFi
 
 
 def _volume(array: NDArray[Any], size: tuple[int, ...], affine: Affine, **grid: Any) -> Raster:
-    """`array` is in SimpleITK's order, and `grid` has the other fields of the `NativeGrid`."""
+    """Make a raster of an `array` in SimpleITK's order. `grid` holds the other fields of the `NativeGrid`."""
     values = np.moveaxis(array.reshape(*size[::-1], -1), -1, 0).T.reshape((*(*size, 1)[:3], -1), order="F")
-    native = NativeGrid(size if values.shape[3] == 1 else (*size, 1)[:3], affine, Orientation.nearest(affine), **grid)
-    return Raster(native.orientation.inward(values), native, may_be_time=values.shape[3] > 1)
+    return Raster.of_volume(values, NativeGrid(size if values.shape[3] == 1 else (*size, 1)[:3], affine, **grid))
 
 
 def _checked_size(size: tuple[int, ...], components: int, path: object) -> tuple[tuple[int, ...], int]:
-    check_size(path, (*size, components) if components > 1 else size, MAX_VOXELS)
-    if sum(length > 1 for length in (*size[3:], components)) > 1:
-        raise DataError(f"{path}: it has both frames and channels. Save a file for each frame.")
-    check_count(path, math.prod(size[3:]) * components, "frames", MAX_FRAMES)
+    check_volume_size(path, (*(*size, 1, 1)[:3], *size[3:], components) if components > 1 else size)
     return size, components
 
 
@@ -152,7 +146,7 @@ def _item_bytes(reader: ImageFileReader) -> int:
 
 
 def _affine(image: Any, unit: str, source: object) -> Affine:
-    """Of an `Image` or an `ImageFileReader`, which share these methods but no base class."""
+    """Return the affine of an `Image` or an `ImageFileReader`, which share these methods but no base class."""
     mm = MM_PER_UNIT.get(unit.lower().replace("tre", "ter").removesuffix("s"))
     if mm is None:
         raise DataError(f"{source}: its unit of length, {unit!r}, is not known. Save it in mm.")
@@ -163,4 +157,4 @@ def _affine(image: Any, unit: str, source: object) -> Affine:
     affine[:kept, 3] = np.multiply(image.GetOrigin()[:kept], mm)
     if not is_usable(affine):
         raise DataError(f"{source}: its spacing and directions span no volume. Export it again.")
-    return LPS_TO_RAS @ affine
+    return np.asarray(LPS_TO_RAS @ affine)

@@ -24,6 +24,14 @@ def check_size(source: object, shape: Sequence[int], limit: int) -> None:
         raise DataError(f"{source}: its size, {size}, is over the limit of {limit:,} values. Crop or shrink it.")
 
 
+def check_volume_size(source: object, shape: Sequence[int]) -> None:
+    """Refuse a volume that is too large, or that has more than one axis beyond the three spatial ones."""
+    check_size(source, shape, MAX_VOXELS)
+    if sum(length > 1 for length in shape[3:]) > 1:
+        raise DataError(f"{source}: shape {shape} has both frames and channels. Save a file for each frame.")
+    check_count(source, math.prod(shape[3:]), "frames", MAX_FRAMES)
+
+
 def check_count(source: object, count: int, what: str, limit: int) -> None:
     if count > limit:
         raise DataError(f"{source}: it has {count:,} {what}, over the limit of {limit:,}. Give a part of it.")

@@ -1,4 +1,4 @@
-"""Finding the scans and masks under a folder."""
+"""Find the scans and masks under a folder."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN",
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, by name, without hidden and system entries."""
+    """Return a folder's entries sorted by name, without hidden and system entries."""
     try:
         with os.scandir(folder) as found:
             visible = [e for e in found if not e.name.startswith(".") and e.name not in SYSTEM_FOLDERS]
@@ -27,12 +27,12 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def list_scans(folder: Path) -> list[Source]:
-    """Every scan or mask under `folder`, sorted."""
+    """Return every scan or mask under `folder`, sorted."""
     return gather_series(list_files(folder))
 
 
 def list_files(folder: Path) -> list[Path]:
-    """The files that those are made of."""
+    """Return the files of every scan or mask under `folder`."""
     paths: list[Path] = []
     for path in map(Path, walk_files(folder)):
         if is_scan_name(path.name) or is_dicom(path):
@@ -43,12 +43,12 @@ def list_files(folder: Path) -> list[Path]:
 
 
 def series_in(folder: Path) -> list[Series]:
-    """The DICOM scans under `folder`."""
+    """Return the DICOM scans under `folder`."""
     return [source for source in list_scans(folder) if isinstance(source, Series) and not source.has_segments]
 
 
 def gather_series(sources: Sequence[Source]) -> list[Source]:
-    """The same sources, with each DICOM series in place of its files, and without files of no series."""
+    """Replace the DICOM files among `sources` by their series. DICOM files that belong to no series are dropped."""
     dicom = dict.fromkeys(source for source in sources if isinstance(source, Path) and is_dicom(source))
     by_first: dict[Source, list[Source]] = {path: [] for path in dicom}
     for series in find_series(dicom):
@@ -57,7 +57,7 @@ def gather_series(sources: Sequence[Source]) -> list[Source]:
 
 
 def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Every visible file's path, as text. Links are followed, except back to a folder `above`."""
+    """Yield the path of every visible file, as text. Links are followed, unless they lead back to a folder `above`."""
     real = folder.resolve()
     if real in above:
         return
@@ -71,5 +71,5 @@ def walk_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[s
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link in a loop: taken for a file, so that reading it gives the message
+    except OSError:  # A link in a loop counts as a file, so that reading it reports the problem.
         return False

@@ -1,4 +1,4 @@
-"""MetaImage volumes, with the header attached (.mha) or detached (.mhd)."""
+"""Read and write MetaImage volumes, whose header is attached (.mha) or detached (.mhd)."""
 
 import re
 import zlib
@@ -16,9 +16,9 @@ from graftseg.scans.payload import Payload, detached_file
 from graftseg.scans.scan import Scan
 
 IO = "MetaImageIO"
-PLACE_FIELDS = ("TransformMatrix", "Rotation", "Orientation", "Offset", "Position", "Origin")
+POSITION_FIELDS = ("TransformMatrix", "Rotation", "Orientation", "Offset", "Position", "Origin")
 GRID_FIELDS = (
-    *("NDims", *PLACE_FIELDS, "CenterOfRotation", "AnatomicalOrientation", "DistanceUnits"),
+    *("NDims", *POSITION_FIELDS, "CenterOfRotation", "AnatomicalOrientation", "DistanceUnits"),
     *("ElementSpacing", "DimSize", "ElementSize", "ElementNumberOfChannels"),
 )
 ELEMENT_TYPES = {1: "MET_UCHAR", 2: "MET_USHORT", 4: "MET_UINT", 8: "MET_ULONG_LONG"}
@@ -34,7 +34,7 @@ def read_header(path: Path) -> itk.TextHeader:
         raise DataError(f"{path}: not a MetaImage file, or its header is damaged. Export or copy it again.")
     lines = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=:](.*)", head[: end.end()].decode(errors="replace"))
     fields = {name: value.strip() for name, value in lines}
-    if fields.get("NDims") not in ("2", "3", "4", "5"):  # ITK aborts the process on far more
+    if fields.get("NDims") not in ("2", "3", "4", "5"):  # ITK aborts the process on a very large number.
         raise DataError(f"{path}: its NDims is {fields.get('NDims')}, where a scan has 2 to 5 axes. Export it again.")
     name, skipped = fields[_LAST_FIELD], fields.get("HeaderSize", "")
     data, offset = (path, end.end()) if name in ("LOCAL", "Local", "local") else (detached_file(path, name), 0)
@@ -46,13 +46,13 @@ def read_header(path: Path) -> itk.TextHeader:
         Payload(data, offset, fields.get("CompressedData", "").startswith(_TRUE)),
         is_text=not fields.get("BinaryData", "True").startswith(_TRUE),
         unit=fields.get("DistanceUnits", ""),
-        is_placed=any(name in fields for name in PLACE_FIELDS),
+        is_placed=any(name in fields for name in POSITION_FIELDS),
         grid_fields={name: fields[name] for name in GRID_FIELDS if name in fields},
     )
 
 
 def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
-    """A label map under the grid fields of the scan's header. Free text can name a patient, so it goes."""
+    """Encode a label map with the grid fields of the scan's header. Free text is dropped, as it can name a patient."""
     values, affine = like.to_volume(labels)
     *steps, origin = itk.lps_vectors(affine)
     spacing = np.linalg.norm(steps, axis=1, keepdims=True)

@@ -1,15 +1,16 @@
-"""What a scan's values and spacing show: whether it is CT, and along which axis it was acquired."""
+"""Infer from a scan's values and spacing whether it is CT, and along which axis it was acquired."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.scans.scan import Scan
 
-THICK = 2.0  # slices this much thicker than their pixels show how the scan was acquired
+THICK = 2.0
+"""A scan has thick slices if they are at least this many times as thick as its pixels are wide."""
 
 
 def acquired_axis(scan: Scan) -> int:
-    """The axis across which a scan was acquired: that of its thick slices, or else the axial one."""
+    """Return the axis across which a scan was acquired: that of its thick slices, or else the axial one."""
     if 1 in scan.geometry.shape:
         return scan.geometry.shape.index(1)
     spacing = scan.geometry.spacing_mm
@@ -17,7 +18,7 @@ def acquired_axis(scan: Scan) -> int:
 
 
 def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float32]:
-    """A fixed, even sample of the values: enough for percentiles at any size of scan."""
+    """Return a fixed, evenly spread sample of the values, which is enough for percentiles at any size of scan."""
     flat = values.reshape(-1)
     if len(flat) <= count:
         return flat
@@ -26,7 +27,7 @@ def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float3
 
 
 def is_hounsfield(scan: Scan, channel: int = 0) -> bool:
-    """Whether a channel is CT in Hounsfield units: by the header if that names a modality, and else by the values."""
+    """Return whether a channel is CT in Hounsfield units, by the header's modality if any, and else by the values."""
     if scan.is_2d or scan.modality not in (None, "CT"):
         return False
     values = scan.pixels[channel]
@@ -34,13 +35,13 @@ def is_hounsfield(scan: Scan, channel: int = 0) -> bool:
 
 
 def looks_like_hounsfield(channel: NDArray[np.float32]) -> bool:
-    """Air and fat lie well below zero, and tissue just above it."""
+    """Return whether the values look like CT, in which air and fat lie well below zero, and tissue just above it."""
     values = sample(channel)
     is_spread = (values < -40).mean() > 0.02 and (np.abs(values - 40) < 160).mean() > 0.02
     return bool(is_spread and not _lacks_intercept(values))
 
 
 def _lacks_intercept(channel: NDArray[np.float32]) -> bool:
-    """Tissue then lies about 1024 too high, and only the padding is below zero."""
+    """Return whether CT lacks its rescale intercept, which leaves tissue about 1024 too high."""
     values = sample(channel)
     return bool((np.abs(values - 1040) < 160).mean() > 0.1 and (np.abs(values + 550) < 500).mean() < 0.002)

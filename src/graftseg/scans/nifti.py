@@ -1,7 +1,7 @@
-"""NIfTI-1 and NIfTI-2 volumes.
+"""Read and write NIfTI-1 and NIfTI-2 volumes.
 
-nibabel parses the header only. Its loader repairs headers and scales in float64, whereas a label map must
-get back the very header that came in, and a scan should never take twice its size in memory.
+nibabel parses the header only. Its loader repairs headers and scales in float64, whereas a label map must get exactly
+the header that came in, and a scan should never take twice its size in memory.
 """
 
 import math
@@ -19,17 +19,16 @@ from numpy.typing import NDArray
 from graftseg.runtime.errors import DataError
 from graftseg.runtime.files import regular
 from graftseg.scans.geometry import Affine, is_usable, without_shear
-from graftseg.scans.limits import MAX_FRAMES, MAX_VOXELS, check_count, check_size
-from graftseg.scans.orientation import Orientation
+from graftseg.scans.limits import check_volume_size
 from graftseg.scans.raster import NativeGrid, Raster
-from graftseg.scans.scan import Scan, borrowed_numbers
+from graftseg.scans.scan import Scan, read_only_numbers
 
 if TYPE_CHECKING:
     from nibabel.nifti1 import Nifti1Header
     from nibabel.spatialimages import SpatialImage
 
 GZIP_MAGIC = b"\x1f\x8b"
-MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # by xyzt_units: metres and microns; all else is millimetres
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # The keys are the xyzt_units of metres and microns.
 NO_EXTENSIONS = bytes(4)
 MAX_DATA_OFFSET = 2**28
 MAX_NIFTI1_AXIS = 2**15 - 1
@@ -42,8 +41,8 @@ GRID_FIELDS = (
 
 
 def read(path: Path) -> Raster:
-    """The volume, with its fourth or fifth axis, or its RGB components, as channels."""
-    # A damaged header may hold any bits; what is not finite is dealt with where it is used.
+    """Read the volume, with its fourth or fifth axis, or its RGB components, as channels."""
+    # A damaged header may hold any bits. Values that are not finite are handled where they are used.
     with _opened(path) as stream, np.errstate(all="ignore"):
         header = _read_header(stream, path)
         shape = _shape(header, path)
@@ -52,7 +51,7 @@ def read(path: Path) -> Raster:
 
 
 def raster_of(image: SpatialImage, source: str) -> Raster:
-    """The same for any nibabel image, as if it were saved as NIfTI."""
+    """Convert any nibabel image in memory, as if it were saved as NIfTI and read again."""
     from nibabel import Nifti1Image, Nifti1Pair, Nifti2Header, Nifti2Image
     from nibabel.arrayproxy import ArrayProxy
 
@@ -61,26 +60,28 @@ def raster_of(image: SpatialImage, source: str) -> Raster:
     kind = Nifti2Image if isinstance(own, Nifti2Header) else Nifti1Image
     header = kind(stored, image.affine, own, dtype=np.float32).header  # type: ignore[no-untyped-call]
     shape = _shape(header, source)
-    with _decoding(image.get_filename() or source), np.errstate(all="ignore"):
-        if type(stored) is ArrayProxy:
-            values, scaling = stored.get_unscaled(), (stored.slope, stored.inter)
-        else:
-            values, scaling = np.asarray(stored), (1, 0) if own is None else (own["scl_slope"], own["scl_inter"])
-        return _raster(
-            _scaled(values if values.dtype.names else borrowed_numbers(values, source), *scaling), header, shape
-        )
+    with np.errstate(all="ignore"):
+        try:
+            if type(stored) is ArrayProxy:
+                values, scaling = stored.get_unscaled(), (stored.slope, stored.inter)
+            else:
+                values, scaling = np.asarray(stored), (1, 0) if own is None else (own["scl_slope"], own["scl_inter"])
+        except (OSError, EOFError, zlib.error) as error:  # nibabel reads the image's file only now.
+            name = image.get_filename() or source
+            raise DataError(f"{name}: the file is missing, truncated or damaged. Copy it again.") from error
+        values = values if values.dtype.names else read_only_numbers(values, source)
+        return _raster(_scaled(values, *scaling), header, shape)
 
 
 def count_frames(path: Path) -> int:
-    """The length of the fourth axis, from the header alone."""
+    """Return the length of the fourth axis, from the header alone."""
     with _opened(path) as stream:
         return _frames(_shape(_read_header(stream, path), path))
 
 
 def encode(labels: NDArray[Any], like: Scan, path: Path, slope: float = 1) -> bytes:
-    """A label map under the grid fields of the scan's header. Free text can name a patient, so it goes."""
-    from nibabel.nifti1 import Nifti1Header
-    from nibabel.nifti2 import Nifti2Header
+    """Encode a label map with the grid fields of the scan's header. Free text is dropped, as it can name a patient."""
+    from nibabel import Nifti1Header, Nifti2Header
 
     values, affine = like.to_volume(labels)
     if values.shape[3] == 1:
@@ -113,31 +114,21 @@ def _raster(values: NDArray[Any], header: Nifti1Header, shape: tuple[int, ...]) 
     if values.dtype.names:
         values = np.concatenate([values[colour] for colour in "RGB"], axis=3)
     native = _native_grid(header, shape if values.shape[3] == 1 else shape[:3])
-    return Raster(native.orientation.inward(values), native, may_be_time=_frames(shape) > 1)
-
-
-@contextmanager
-def _decoding(source: str) -> Iterator[None]:
-    """nibabel reads an image's file only once its values are asked for."""
-    try:
-        yield
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{source}: the file is missing, truncated or damaged. Copy it again.") from error
+    return Raster(native.orientation.to_canonical(values), native, may_be_time=_frames(shape) > 1)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BufferedIOBase]:
     with regular(path).open("rb") as file:
         try:
-            # Browsers unpack downloads and people rename them, so the ending does not tell.
+            # Browsers unpack downloads and people rename them, so the ending does not show whether a file is gzipped.
             yield igzip.IGzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
         except (EOFError, isal_zlib.error, igzip.BadGzipFile) as error:  # type: ignore[misc]
             raise DataError(f"{path}: the file is truncated or damaged ({error}). Copy it again.") from error
 
 
 def _read_header(stream: BufferedIOBase, path: Path) -> Nifti1Header:
-    from nibabel.nifti1 import Nifti1Header
-    from nibabel.nifti2 import Nifti2Header
+    from nibabel import Nifti1Header, Nifti2Header
 
     block = stream.read(Nifti1Header.sizeof_hdr)
     kind = Nifti1Header
@@ -156,10 +147,7 @@ def _shape(header: Nifti1Header, path: object) -> tuple[int, ...]:
     if not 2 <= rank <= 7:
         raise DataError(f"{path}: the header gives {rank} axes, where a scan has 2 to 7. Export it again.")
     shape = tuple(lengths[:rank])
-    check_size(path, shape, MAX_VOXELS)
-    if sum(length > 1 for length in shape[3:]) > 1:
-        raise DataError(f"{path}: shape {shape} has both frames and channels. Save a file for each frame.")
-    check_count(path, math.prod(shape[3:]), "frames", MAX_FRAMES)
+    check_volume_size(path, shape)
     return shape
 
 
@@ -185,9 +173,8 @@ def _read_values(stream: BufferedIOBase, header: Nifti1Header, shape: tuple[int,
     content = stream.read(expected)
     if len(content) < expected:
         raise DataError(f"{path}: truncated, with {len(content):,} of {expected:,} bytes. Copy it again.")
-    stream.read(1)  # gzip verifies its checksum only on reaching the end
-    values: NDArray[Any] = np.frombuffer(content, dtype)
-    return values
+    stream.read(1)  # gzip verifies its checksum only when it reaches the end.
+    return np.frombuffer(content, dtype)
 
 
 def _scaled(values: NDArray[Any], slope: float, intercept: float) -> NDArray[Any]:
@@ -200,28 +187,21 @@ def _scaled(values: NDArray[Any], slope: float, intercept: float) -> NDArray[Any
 
 
 def _native_grid(header: Nifti1Header, shape: tuple[int, ...]) -> NativeGrid:
-    """Placed by the sform, else the qform, else the voxel sizes alone with axes taken as RAS."""
+    """Return the grid that the sform gives, or else the qform, or else the voxel sizes with the axes taken as RAS."""
     steps = np.abs(header["pixdim"][1:4]).astype(np.float64)
     steps[~np.isfinite(steps) | (steps == 0)] = 1
     forms = [_sform(header, steps), _qform(header, steps)]
-    placed = [form for form in forms if form is not None and is_usable(form)]
+    usable = [form for form in forms if form is not None and is_usable(form)]
     to_mm = np.diag([MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3 + [1.0])
-    affine, *others = (to_mm @ form for form in placed or [np.diag([*steps, 1.0])])
-    return NativeGrid(
-        shape,
-        affine,
-        Orientation.nearest(affine),
-        header=header,
-        is_placed=bool(placed),
-        second_affine=others[0] if others else None,
-    )
+    affine, *others = (to_mm @ form for form in usable or [np.diag([*steps, 1.0])])
+    return NativeGrid(shape, affine, header=header, is_placed=bool(usable), second_affine=others[0] if others else None)
 
 
 def _sform(header: Nifti1Header, steps: NDArray[np.float64]) -> Affine | None:
     if header["sform_code"] <= 0:
         return None
     affine: Affine = header.get_sform()
-    if not affine[:3, 2].any():  # writers of single slices may leave the third axis out
+    if not affine[:3, 2].any():  # Writers of single slices may leave the third axis out.
         normal = np.cross(affine[:3, 0], affine[:3, 1])
         affine[:3, 2] = normal * steps[2] / (np.linalg.norm(normal) or 1)
     return affine
@@ -230,10 +210,9 @@ def _sform(header: Nifti1Header, steps: NDArray[np.float64]) -> Affine | None:
 def _qform(header: Nifti1Header, steps: NDArray[np.float64]) -> Affine | None:
     if header["qform_code"] <= 0:
         return None
-    mended = header.copy()
-    mended["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *steps)
+    repaired = header.copy()
+    repaired["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *steps)
     try:
-        affine: Affine = mended.get_qform()
-    except ValueError:  # its quaternion is no rotation
+        return np.asarray(repaired.get_qform())
+    except ValueError:  # The quaternion is not a rotation.
         return None
-    return affine

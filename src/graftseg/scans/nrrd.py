@@ -1,4 +1,4 @@
-"""NRRD volumes, with the header attached (.nrrd) or detached (.nhdr)."""
+"""Read and write NRRD volumes, whose header is attached (.nrrd) or detached (.nhdr)."""
 
 import gzip
 import re
@@ -18,7 +18,7 @@ from graftseg.scans.payload import Payload, detached_file
 from graftseg.scans.scan import Scan
 
 IO = "NrrdImageIO"
-# In the order that the format demands: the number of axes and the space come before what depends on them.
+# The format demands this order: the number of axes and the space come before the fields that depend on them.
 GRID_FIELDS = (
     *("dimension", "space", "space dimension", "sizes", "space directions", "spacings"),
     *("axis mins", "axis maxs", "centers", "centerings", "kinds", "units", "space units", "space origin"),
@@ -28,12 +28,11 @@ _LINE = re.compile(r"(?!#)(.*?)(:=|: )(.*)")
 
 
 def read_header(path: Path) -> itk.TextHeader:
-    fields, _, length = _parse(path)
+    fields, _, length = parse_header(path)
     encoding = fields.get("encoding", "").lower()
     is_compressed = encoding in ("gzip", "gz")
-    if encoding in ("bzip2", "bz2") or (
-        is_compressed and {fields.get(f"{u}skip", "0") for u in ("line", "byte")} != {"0"}
-    ):
+    skips = any(fields.get(name, "0") != "0" for name in ("lineskip", "byteskip"))
+    if encoding in ("bzip2", "bz2") or (is_compressed and skips):
         raise DataError(f"{path}: bzip2, and gzip with lines or bytes to skip, are not read. Save it as plain gzip.")
     data, offset = (detached_file(path, fields["datafile"]), 0) if "datafile" in fields else (path, length)
     units = set(re.findall(r'"(.*?)"', fields.get("spaceunits", fields.get("units", "")))[:3]) - {""}
@@ -50,13 +49,8 @@ def read_header(path: Path) -> itk.TextHeader:
     )
 
 
-def read_notes(path: Path) -> dict[str, str]:
-    """The header's key/value pairs."""
-    return _parse(path)[1]
-
-
 def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
-    """A label map under the grid fields of the scan's header. Free text can name a patient, so it goes."""
+    """Encode a label map with the grid fields of the scan's header. Free text is dropped, as it can name a patient."""
     values, affine = like.to_volume(labels)
     if own := itk.own_grid_fields(like, IO, values.shape[3]):
         return _assemble(values, own, {})
@@ -64,7 +58,7 @@ def encode(labels: NDArray[Any], like: Scan, path: Path) -> bytes:
 
 
 def encode_layers(values: NDArray[Any], affine: Affine, notes: Mapping[str, str]) -> bytes:
-    """(I, J, K, N) values. Where N is more than 1, it is a list axis ahead of the others, as 3D Slicer has it."""
+    """Encode (I, J, K, N) values. If N is more than 1, it becomes a list axis before the others, as in 3D Slicer."""
     *steps, origin = (f"({','.join(map(repr, vector))})" for vector in itk.lps_vectors(affine))
     lists = int(values.shape[3] > 1)
     values = np.moveaxis(values, 3, 0) if lists else values[..., 0]
@@ -87,8 +81,8 @@ def _assemble(values: NDArray[Any], grid: Mapping[str, str], notes: Mapping[str,
     return "\n".join([*lines, "", ""]).encode() + gzip.compress(content, compresslevel=1, mtime=0)
 
 
-def _parse(path: Path) -> tuple[dict[str, str], dict[str, str], int]:
-    """The fields, by their names in lower case without spaces; the key/value pairs; and the header's length."""
+def parse_header(path: Path) -> tuple[dict[str, str], dict[str, str], int]:
+    """Return the fields (named in lower case without spaces), the key/value pairs, and the header's length in bytes."""
     head = bytearray()
     with regular(path).open("rb") as file:
         while (text := file.readline(MAX_TEXT_HEADER_BYTES - len(head))).strip(b"\r\n"):

@@ -1,4 +1,4 @@
-"""Between an input's own axes and the one orientation used inside: Z superior, Y posterior, X left."""
+"""Convert between an input's own axes and the canonical orientation: Z superior, Y posterior, X left."""
 
 import itertools
 from dataclasses import dataclass
@@ -9,32 +9,32 @@ from numpy.typing import NDArray
 
 from graftseg.scans.geometry import Affine, Geometry
 
-INSIDE_DIRECTIONS = np.array([[0.0, 0.0, 1.0], [0.0, -1.0, 0.0], [-1.0, 0.0, 0.0]])
-"""One row for each of Z, Y and X: its direction in RAS."""
+CANONICAL_DIRECTIONS = np.array([[0.0, 0.0, 1.0], [0.0, -1.0, 0.0], [-1.0, 0.0, 0.0]])
+"""The rows are the directions of Z, Y and X in RAS."""
 
 
 @dataclass(frozen=True)
 class Orientation:
-    """For each of Z, Y and X: the input's axis that it is, and whether that runs the other way."""
+    """For each of Z, Y and X, `axes` gives the input's corresponding axis, and `flips` whether that is reversed."""
 
     axes: tuple[int, ...]
     flips: tuple[bool, ...]
 
     @classmethod
     def nearest(cls, affine: Affine) -> Orientation:
-        """The permutation and flips that bring the axes of `affine` closest to the inside ones."""
-        cosines = INSIDE_DIRECTIONS @ (affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
+        """Return the permutation and flips that bring the axes of `affine` closest to the canonical ones."""
+        cosines = CANONICAL_DIRECTIONS @ (affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
 
         def closeness(axes: tuple[int, ...]) -> tuple[float, ...]:
             turned = cosines[:, axes] * np.where(cosines[:, axes].diagonal() < 0, -1, 1)
-            # At 45 degrees the traces tie. The directions settle it, so that storage order never does.
+            # At 45 degrees the traces tie. The directions break the tie, so that the storage order never does.
             return tuple(np.round([turned.trace(), *turned.flat], 5))
 
         axes = max(itertools.permutations(range(3)), key=closeness)
         return cls(axes, tuple(bool(cosines[row, axis] < 0) for row, axis in enumerate(axes)))
 
     def geometry(self, shape: tuple[int, ...], affine: Affine) -> Geometry:
-        """The inside geometry of an input with this `shape` and `affine`."""
+        """Return the canonical geometry of an input with this `shape` and `affine`."""
         to_input = np.zeros((4, 4))
         to_input[3, 3] = 1
         for column, (axis, flip) in enumerate(zip(self.axes, self.flips, strict=True)):
@@ -43,12 +43,12 @@ class Orientation:
         z, y, x = (shape[axis] for axis in self.axes)
         return Geometry((z, y, x), affine @ to_input)
 
-    def inward(self, values: NDArray[Any]) -> NDArray[Any]:
-        """A view of (I, J, K, C) values as (C, Z, Y, X)."""
+    def to_canonical(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Return (I, J, K, C) values as (C, Z, Y, X), without copying them."""
         return np.flip(values.transpose(3, *self.axes), self._flipped_axes())
 
-    def outward(self, values: NDArray[Any]) -> NDArray[Any]:
-        """A view of (C, Z, Y, X) values as (I, J, K, C)."""
+    def from_canonical(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Return (C, Z, Y, X) values as (I, J, K, C), without copying them."""
         return np.flip(values, self._flipped_axes()).transpose(*(np.argsort(self.axes) + 1), 0)
 
     def _flipped_axes(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The voxel bytes behind a header: where they lie, and whether they are whole."""
+"""Locate the voxel data that follows a header, and check that it is complete."""
 
 import os
 import zlib
@@ -8,21 +8,21 @@ from pathlib import Path
 from graftseg.runtime.errors import DataError
 
 GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_CHUNK_BYTES = 2**14  # which deflate can grow about a thousandfold
+_CHUNK_BYTES = 2**14  # Deflate can expand a chunk about a thousandfold.
 
 
 @dataclass(frozen=True)
 class Payload:
-    """Voxels that start at byte `offset` of `path`."""
+    """The voxel data that starts at byte `offset` of `path`."""
 
     path: Path
     offset: int
     is_compressed: bool
 
     def check(self, expected: int) -> None:
-        """Refuse it unless it holds `expected` bytes, before ITK sets memory aside for them.
+        """Refuse the data unless it holds `expected` bytes. This runs before ITK allocates memory for them.
 
-        ITK also gives noise for a damaged compressed MetaImage, with no error.
+        Without the check, ITK would also return noise for a damaged compressed MetaImage, with no error.
         """
         if not self.is_compressed:
             found = max(self.path.stat().st_size - self.offset, 0)
@@ -33,7 +33,7 @@ class Payload:
 
 
 def inflated_size(path: Path, offset: int, window_bits: int, limit: int) -> int:
-    """What the deflate stream at `offset` unpacks to, counted only until it is over `limit`."""
+    """Return the size that the deflate stream at `offset` unpacks to. Counting stops once it is over `limit`."""
     inflater, size = zlib.decompressobj(window_bits), 0
     try:
         with path.open("rb") as file:
@@ -48,13 +48,13 @@ def inflated_size(path: Path, offset: int, window_bits: int, limit: int) -> int:
 
 
 def detached_file(header: Path, name: str) -> Path:
-    """The one data file that a header names. A header from elsewhere must not get to read any file it likes."""
+    """Return the data file that a header names. It must lie in the header's folder, since headers are not trusted."""
     if name.startswith("LIST") or "%" in name:
         raise DataError(f"{header}: its voxels are spread over several files ({name}). Save it as one file.")
     path = header.parent / name
-    # Where the header is a link itself, as data version control leaves it, its data file may be one too.
-    place = os.path.abspath if header.is_symlink() and ".." not in path.parts else os.path.realpath
-    if "\0" in name or not Path(place(path)).is_relative_to(place(header.parent)):
+    # If the header is itself a link, as data version control leaves it, its data file may be a link too.
+    resolve = os.path.abspath if header.is_symlink() and ".." not in path.parts else os.path.realpath
+    if "\0" in name or not Path(resolve(path)).is_relative_to(resolve(header.parent)):
         raise DataError(f"{header}: its data file, {name}, lies outside its folder. Put the two together.")
     if not path.is_file():
         raise DataError(f"{header}: its data file, {name}, is missing. Put the two together.")

@@ -1,4 +1,4 @@
-"""One scan, from the files or the folder that a user names for it."""
+"""Read one scan from the files or the folder that a user names for it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +14,11 @@ from graftseg.scans.scan import Scan
 
 
 def read_scan(sources: Source | Sequence[Source]) -> Scan:
-    """One scan from a file or a DICOM series, or from several on one grid that are its channels.
+    """Read one scan.
 
-    A series may also be given as its folder, or as its files.
+    Args:
+        sources: A file or a DICOM series, or several on one grid that are the scan's channels. A series may also be
+            given as its folder or as its files.
     """
     given = [sources] if isinstance(sources, str | Path | Series) else list(sources)
     if not given:

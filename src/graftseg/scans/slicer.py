@@ -1,4 +1,4 @@
-"""3D Slicer's segmentations: a NRRD of label maps, its layers, whose header describes each segment."""
+"""Read and write 3D Slicer's segmentations: NRRD files of label map layers, whose header describes each segment."""
 
 import functools
 import re
@@ -16,13 +16,13 @@ from graftseg.scans.scan import Scan
 from graftseg.scans.segments import BinaryMask, Segment, StoredSegment, pack, stored_name
 
 LABELMAP = "Binary labelmap"
-# The field's name up to Slicer 5.2, and since.
+# The field has the first name up to Slicer 5.2, and the second name since.
 _REPRESENTATION_KEYS = ("Segmentation_MasterRepresentation", "Segmentation_SourceRepresentation")
 
 
 def find_segments(path: Path) -> list[StoredSegment] | None:
-    """None for a NRRD whose header describes no segment."""
-    notes = nrrd.read_notes(path)
+    """Return the segments that a NRRD's header describes, or None if it describes none."""
+    _, notes, _ = nrrd.parse_header(path)
     numbers = sorted({int(match[1]) for key in notes if (match := re.fullmatch(r"Segment(\d{1,9})_(ID|Name)", key))})
     if not numbers:
         return None
@@ -31,33 +31,31 @@ def find_segments(path: Path) -> list[StoredSegment] | None:
         raise DataError(f"{path}: its segments are fractional. Save them as a binary labelmap.")
     try:
         # Before segments could share a layer, each had its own, and the header gave neither number.
-        places = [
-            (int(notes.get(f"Segment{n}_Layer", n)), int(notes.get(f"Segment{n}_LabelValue", 0))) for n in numbers
-        ]
+        codes = [(int(notes.get(f"Segment{n}_Layer", n)), int(notes.get(f"Segment{n}_LabelValue", 0))) for n in numbers]
     except ValueError as error:
-        raise DataError(f"{path}: a segment's layer or label value is no number. Save it again.") from error
-    load = functools.cache(lambda: _checked(itk.read(nrrd.read_header(path)), places, path))
+        raise DataError(f"{path}: a segment's layer or label value is not a number. Save it again.") from error
+    load = functools.cache(lambda: _checked(itk.read(nrrd.read_header(path)), codes, path))
 
-    def draw(layer: int, value: int, scan: Scan) -> BinaryMask:
+    def read_mask(layer: int, value: int, scan: Scan) -> BinaryMask:
         raster = load()
-        if raster.values.size == 1:  # how Slicer saves segments that are all empty
+        if raster.values.size == 1:  # Slicer saves one voxel if all the segments are empty.
             return np.zeros(scan.geometry.shape, np.bool_)
         values = raster.values[layer]
         return align_binary(values == value if value else values != 0, raster.native, scan, path)
 
     return [
-        StoredSegment(stored_name(notes.get(f"Segment{n}_Name"), n + 1), functools.partial(draw, *place))
-        for n, place in zip(numbers, places, strict=True)
+        StoredSegment(stored_name(notes.get(f"Segment{n}_Name"), n + 1), functools.partial(read_mask, *code))
+        for n, code in zip(numbers, codes, strict=True)
     ]
 
 
 def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
-    layers, places = pack(segments, [segment.value for segment in segments])
+    layers, layer_indices = pack(segments, [segment.value for segment in segments])
     values, affine = like.to_volume(np.stack(layers))
     notes = dict.fromkeys(_REPRESENTATION_KEYS, LABELMAP)
     notes["Segmentation_ContainedRepresentationNames"] = f"{LABELMAP}|"
     notes["Segmentation_ReferenceImageExtentOffset"] = "0 0 0"
-    for number, (segment, layer) in enumerate(zip(segments, places, strict=True)):
+    for number, (segment, layer) in enumerate(zip(segments, layer_indices, strict=True)):
         described = {
             "ID": f"Segment_{segment.value}",
             "Name": " ".join(segment.name.split()),
@@ -72,14 +70,14 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
     return nrrd.encode_layers(values, affine, notes)
 
 
-def _checked(raster: Raster, places: Sequence[tuple[int, int]], path: Path) -> Raster:
-    """Other programs change the voxels and keep the header, which then no longer describes them."""
+def _checked(raster: Raster, codes: Sequence[tuple[int, int]], path: Path) -> Raster:
+    """Refuse voxels that the header's (layer, value) `codes` do not describe, as after an edit in another program."""
     if raster.values.size == 1:
         return raster
-    if not all(0 <= layer < len(raster.values) for layer, _ in places):
+    if not all(0 <= layer < len(raster.values) for layer, _ in codes):
         raise DataError(f"{path}: its header names more layers than its {len(raster.values)}. Save it from Slicer.")
     for layer, values in enumerate(raster.values):
-        known = [value for place, value in places if place == layer]
+        known = [value for index, value in codes if index == layer]
         if 0 not in known and (others := np.setdiff1d(values[values != 0], known)).size:
             raise DataError(f"{path}: label {others[0]:g} belongs to no segment of its header. Save it from Slicer.")
     return raster

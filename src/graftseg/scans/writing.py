@@ -1,4 +1,4 @@
-"""Writing a result by its file's ending: as a label map, or as named segments."""
+"""Write a result in the format that its file's ending names, as a label map or as named segments."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from graftseg.scans.scan import Scan
 from graftseg.scans.segments import Segment
 
 CERTAIN = 255
-"""A chance of 1, where chances are kept in a byte each."""
+"""This value stands for a probability of 1, where probabilities are kept in one byte each."""
 
 ENCODERS: dict[str, Callable[[NDArray[Any], Scan, Path], bytes]] = {
     ".nii": nifti.encode,
@@ -48,13 +48,13 @@ _ATTACHED = {".nhdr": ".nrrd", ".seg.nhdr": ".nrrd", SLICER_ENDING: ".nrrd", ".m
 
 
 def label_suffix(source: Source) -> str:
-    """The ending of this scan's label map: a volume keeps its format, DICOM gets NIfTI, and a picture PNG."""
+    """Return the ending for this scan's label map. A volume keeps its format, DICOM gets NIfTI, and a 2D image PNG."""
     own = _ATTACHED.get(ending(source), ending(source))
     return own if own in ENCODERS else ".png" if own and is_2d_name(source.name) else ".nii.gz"
 
 
 def is_segments_name(path: Path) -> bool:
-    """Whether a file of this name is written with `write_segments`."""
+    """Return whether a file of this name is written with `write_segments`."""
     return ending(path) in SEGMENT_ENCODERS
 
 
@@ -71,7 +71,7 @@ def check_writable(like: Scan, path: Path) -> None:
 
 
 def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
-    """Write a label map (Z, Y, X) or (T, Z, Y, X) on the grid of the input, whole or not at all."""
+    """Write a label map (Z, Y, X) or (T, Z, Y, X) atomically, on the native grid of the scan `like`."""
     check_writable(like, path)
     if labels.dtype.kind not in "biu" or labels.min() < 0 or labels.shape[-3:] != like.geometry.shape:
         raise ValueError(f"expected whole numbers from 0 up, on the grid {like.geometry.shape}")
@@ -80,15 +80,14 @@ def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
 
 
 def write_probabilities(probabilities: NDArray[np.uint8], like: Scan, path: Path) -> None:
-    """The same for chances up to `CERTAIN`: as they are in a PNG, and in NIfTI with the slope that reads as 0 to 1."""
-    is_png = ending(path) == ".png"
-    write_atomically(
-        image2d.encode(probabilities, like, path) if is_png else nifti.encode(probabilities, like, path, 1 / CERTAIN),
-        path,
-    )
+    """Write probabilities from 0 to `CERTAIN`: unscaled in a PNG, or in NIfTI with a slope that gives 0 to 1."""
+    if ending(path) == ".png":
+        write_atomically(image2d.encode(probabilities, like, path), path)
+    else:
+        write_atomically(nifti.encode(probabilities, like, path, 1 / CERTAIN), path)
 
 
 def write_segments(segments: Sequence[Segment], like: Scan, path: Path) -> None:
-    """The same for a Slicer segmentation, a DICOM SEG or an RTSTRUCT."""
+    """Write segments atomically as a Slicer segmentation, a DICOM SEG or an RTSTRUCT."""
     check_writable(like, path)
     write_atomically(SEGMENT_ENCODERS[ending(path)](segments, like, path), path)

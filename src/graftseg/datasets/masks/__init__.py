@@ -1,1 +1,1 @@
-"""From a case's mask files to its labels: label maps through a legend, a mask per structure as layers."""
+"""Turn a case's mask files into its labels: label maps through a legend, and masks per structure as layers."""

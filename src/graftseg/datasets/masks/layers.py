@@ -1,7 +1,7 @@
-"""Data sets with one binary mask per structure, as TotalSegmentator writes them, or one named segment.
+"""Read data sets with one binary mask or named segment per structure, as TotalSegmentator writes them.
 
-Masks may overlap. So that none has to be read beforehand, every combination of up to `depth` structures
-has a value from the start: structure i alone is i + 1, and then come the pairs, the triples and so on.
+Masks may overlap. So that none has to be read beforehand, every combination of up to `depth` structures has a value
+from the start: structure i alone is i + 1, and then come the pairs, the triples and so on.
 """
 
 import itertools
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.masks.reading import read_mask
-from graftseg.datasets.masks.segmented import draw_segments
+from graftseg.datasets.masks.segmented import read_segments
+from graftseg.datasets.problems import collecting
 from graftseg.datasets.structures import Structure
 from graftseg.labels.maps import LabelMap
 from graftseg.labels.names import name_key
@@ -26,12 +27,16 @@ from graftseg.scans.alignment import align_binary
 from graftseg.scans.limits import MAX_STRUCTURES
 
 MAX_COMBINATIONS = 4096
-"""Deeper overlaps get values while there are no more than this many. Pairs always do."""
+"""Overlaps of three or more structures get values only while the total stays within this limit. Pairs always do."""
 
 
 @dataclass(frozen=True)
 class Layers:
-    """`keys` are the structures' name keys; `combinations[v]` are the places of those that value v holds."""
+    """The label values of overlapping masks.
+
+    `keys` are the structures' name keys. `combinations[v]` has the indices of the structures that value v stands for,
+    and `values` is its inverse.
+    """
 
     structures: tuple[Structure, ...]
     keys: tuple[str, ...]
@@ -51,47 +56,45 @@ class Layers:
         depth = max(2, sum(total <= MAX_COMBINATIONS for total in totals))
         combinations = tuple(c for size in range(depth + 1) for c in itertools.combinations(range(count), size))
         members: list[set[int]] = [set() for _ in keys]
-        for value, places in enumerate(combinations):
-            for place in places:
-                members[place].add(value)
+        for value, indices in enumerate(combinations):
+            for index in indices:
+                members[index].add(value)
         structures = (Structure(names[key], i + 1, frozenset(members[i])) for i, key in enumerate(keys))
         return cls(tuple(structures), keys, combinations, {c: value for value, c in enumerate(combinations)})
 
     def read(self, case: Case, scan: Scan) -> Labels:
-        """Voxels in more structures than any value holds are marked as ignored."""
+        """Read a case's masks. Voxels that lie in more structures than any value stands for are marked as ignored."""
         too_deep = len(self.combinations)
         values = np.zeros(scan.geometry.shape, np.min_scalar_type(too_deep))
         names: dict[Source, list[str]] = defaultdict(list)
         for path, name in zip(case.labels, case.label_names, strict=True):
             names[path].append(name)
-        drawn: dict[int, Source] = {}
+        annotated: dict[int, Source] = {}
         problems: list[str] = []
         for path, own in names.items():
-            try:
-                for name, inside in draw_segments(path, own, scan) or _binary_mask(path, own, case.frame, scan):
-                    place = self.keys.index(name_key(name))
-                    if drawn.setdefault(place, path) != path:
+            with collecting(problems):
+                for name, inside in read_segments(path, own, scan) or _binary_mask(path, own, case.frame, scan):
+                    index = self.keys.index(name_key(name))
+                    if annotated.setdefault(index, path) != path:
                         raise DataError(f"{path}: this case has another mask of {name!r}. Keep one of them.")
-                    self._join(values, inside, place)
-            except DataError as error:
-                problems.extend(error.problems)
+                    self._join(values, inside, index)
         if problems:
             raise DataError(problems)
         ignored = values == too_deep
-        is_drawn = tuple(place in drawn for place in range(len(self.keys)))
-        return Labels(values * ~ignored, ignored if ignored.any() else None, is_drawn)
+        is_annotated = tuple(index in annotated for index in range(len(self.keys)))
+        return Labels(values * ~ignored, ignored if ignored.any() else None, is_annotated)
 
-    def _join(self, values: LabelMap, inside: NDArray[np.bool_], place: int) -> None:
-        """Add the structure at `place` to the voxels `inside`."""
+    def _join(self, values: LabelMap, inside: NDArray[np.bool_], index: int) -> None:
+        """Add the structure at `index` to the voxels `inside`."""
         if (voxels := np.flatnonzero(inside)).size:
             before = values.take(voxels)
-            values.put(voxels, recode(before, {value: self._joined(value, place) for value in distinct(before)}))
+            values.put(voxels, recode(before, {value: self._joined(value, index) for value in distinct(before)}))
 
-    def _joined(self, value: int, place: int) -> int:
+    def _joined(self, value: int, index: int) -> int:
         too_deep = len(self.combinations)
         if value == too_deep:
             return too_deep
-        return self.values.get(tuple(sorted({*self.combinations[value], place})), too_deep)
+        return self.values.get(tuple(sorted({*self.combinations[value], index})), too_deep)
 
 
 def _binary_mask(

@@ -1,4 +1,4 @@
-"""What the codes in a data set's label maps mean: as dataset.json declares, or as the masks show."""
+"""Map the codes in a data set's label maps to label values, as dataset.json declares or as the masks show."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ MAX_LISTED = 8
 
 @dataclass(frozen=True)
 class Legend:
-    """`table` maps the codes of masks to the values of `Labels`."""
+    """The meaning of a data set's label maps. `table` maps the codes of masks to the values of `Labels`."""
 
     structures: tuple[Structure, ...]
     table: Mapping[int, int]
@@ -39,8 +39,8 @@ class Legend:
         ignored = values == self.ignore if self.ignore in table.values() else None
         return Labels(values if ignored is None else values * ~ignored, ignored, (True,) * len(self.structures))
 
-    def read_foreign(self, mask: MaskFile, scan: Scan) -> LabelMap:
-        """Another tool's mask. Unknown values stay as they are; unknown colours get values beyond ours."""
+    def read_predicted(self, mask: MaskFile, scan: Scan) -> LabelMap:
+        """Convert another tool's mask. Unknown values stay as they are, and unknown colours get unused values."""
         table = self._translate(mask)
         spare = max([*self.table.values(), *(code for code in mask.found if code < COLOUR)])
         for code in mask.found:
@@ -50,13 +50,13 @@ class Legend:
         return align(recode(mask.codes, table), mask.grid, scan, mask.path)
 
     def _translate(self, mask: MaskFile) -> dict[int, int]:
-        """The values of those of the mask's codes that are known."""
+        """Return the label value of each of the mask's codes that is known."""
         known = {code: self.table[code] for code in mask.found if code in self.table}
         if len(known) == len(mask.found) or not mask.grid.is_2d:
             return known
         values = set(self.table.values())
         foreground = [code for code in mask.found if known.get(code) != 0]
-        if len(values) == 2 and len(foreground) == 1 and _is_paint(foreground[0]):
+        if len(values) == 2 and len(foreground) == 1 and _is_binary_code(foreground[0]):
             return {**known, foreground[0]: max(values)}
         if mask.indices and mask.indices.get(0, 0) == 0 and values.issuperset(mask.indices.values()):
             return dict(mask.indices)
@@ -75,26 +75,26 @@ class Legend:
         return DataError(f"{mask.path}: {subject} not in dataset.json ({declared}). {advice}")
 
 
-def _is_paint(code: int) -> bool:
-    """Whether a picture that holds only this on black says no more than "here"."""
+def _is_binary_code(code: int) -> bool:
+    """Return whether this code, alone on black in a 2D mask, only marks foreground and names no particular label."""
     return code in BINARY_CODES or code >= COLOUR
 
 
 @dataclass
 class _Inventory:
-    """What a set's masks hold, in a size that does not grow with their number."""
+    """A summary of the codes in a data set's masks, whose size does not grow with their number."""
 
     codes: set[int] = field(default_factory=set)
     corners: Counter[int] = field(default_factory=Counter)
     indices: set[tuple[int, int]] = field(default_factory=set)
-    all_pictures: bool = True
+    all_2d: bool = True
     all_binary: bool = True
 
     def add(self, mask: MaskFile) -> None:
         self.codes.update(mask.found)
         self.corners.update(mask.codes[0, [0, 0, -1, -1], [0, -1, 0, -1]].tolist())
         self.indices.update(mask.indices.items())
-        self.all_pictures &= mask.grid.is_2d
+        self.all_2d &= mask.grid.is_2d
         self.all_binary &= sum(code > 0 for code in mask.found) <= 1
 
     def table(self) -> dict[int, int]:
@@ -102,8 +102,8 @@ class _Inventory:
         background = self.corners.most_common(1)[0][0] if has_colours and 0 not in self.codes else 0
         foreground = sorted(self.codes - {0, background})
         colours = [code for code in foreground if code >= COLOUR]
-        one_paint = self.all_binary and len(colours) <= 1 and all(map(_is_paint, foreground))
-        if self.all_pictures and (len(foreground) == 1 or one_paint):
+        is_binary = self.all_binary and len(colours) <= 1 and all(map(_is_binary_code, foreground))
+        if self.all_2d and (len(foreground) == 1 or is_binary):
             return {0: 0, background: 0, **dict.fromkeys(foreground, 1)}
         indices = dict(self.indices)
         is_one_palette = len(self.indices) == len(indices) == len(set(indices.values()))
@@ -119,7 +119,7 @@ class _Inventory:
 
 
 def discover_legend(cases: Sequence[Case], threads: int, problems: list[str]) -> Legend:
-    """Read every mask to find the classes. Those that cannot be read are added to `problems`."""
+    """Read every mask to find the classes. Masks that cannot be read are reported in `problems`."""
     inventory = _Inventory()
     for mask in read_each(lambda case: read_mask(case.labels[0], case.frame), cases, threads):
         if isinstance(mask, DataError):

@@ -1,10 +1,10 @@
-"""From a mask file to codes: whole numbers that stand for its classes, however they were saved.
+"""Read a mask file as codes: whole numbers that stand for its classes, however they were saved.
 
 A code is the label value or grey level itself, or `COLOUR` plus a packed RGB colour.
 """
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,16 @@ COLOUR = MAX_LABEL_VALUE + 1
 WHITE = 255
 ROUNDING_TOLERANCE = 0.25
 MAX_UNROUNDED = 0.01
-"""The share of labelled voxels that may be further than `ROUNDING_TOLERANCE` from a whole number."""
+"""This fraction of the labelled voxels may be further than `ROUNDING_TOLERANCE` from a whole number."""
 MIN_RINGING_LEVELS = 8
 FEW_LEVELS = 16
 MAX_ROUGHNESS = 0.4
-"""The share of labelled voxels that may differ from their neighbour, in a mask of more than few levels."""
+"""In a mask of more than `FEW_LEVELS`, this fraction of the labelled voxels may differ from their neighbour."""
 
 
 @dataclass(frozen=True, eq=False)
 class MaskFile:
-    """`codes` (Z, Y, X) on the file's own grid, those that are `found` in it, and their palette `indices`."""
+    """A mask's `codes` (Z, Y, X) on the file's own grid, the codes that are `found`, and their palette `indices`."""
 
     path: Source
     grid: NativeGrid
@@ -41,10 +41,10 @@ class MaskFile:
 
 
 def read_mask(path: Source, frame: int | None = None, known: Set[int] = frozenset()) -> MaskFile:
-    """The mask in a file, or in one `frame` of a series. One of `known` values alone is a mask, however speckled."""
+    """Read the mask in a file, or in one `frame` of it. A file of only `known` values is a mask, however speckled."""
     raster = read_raster(path)
     if raster.native.is_2d:
-        return _picture_mask(raster, path, known)
+        return _mask_2d(raster, path, known)
     count = len(raster.values)
     if (count > 1) if frame is None else (not raster.may_be_time or frame >= count):
         raise DataError(
@@ -88,7 +88,7 @@ def _whole_numbers(values: NDArray[Any], path: Source) -> LabelMap:
 
 
 def _checked(path: Source, grid: NativeGrid, codes: LabelMap, known: Set[int]) -> MaskFile:
-    """A losslessly saved mask: sharpened if it was blurred, and refused if it is an image."""
+    """Check a losslessly saved mask. A blurred binary mask is thresholded, and an image is refused."""
     found = distinct(codes)
     if known >= set(found):
         return MaskFile(path, grid, codes, found)
@@ -109,7 +109,7 @@ def _checked(path: Source, grid: NativeGrid, codes: LabelMap, known: Set[int]) -
 
 
 def _roughness(codes: LabelMap) -> float:
-    """How often a labelled voxel differs from its labelled neighbour in the row; the lowest level aside."""
+    """Return how often a labelled voxel differs from its labelled neighbour in the row, ignoring the lowest level."""
     rows = np.squeeze(codes)
     left, right = rows[..., :-1], rows[..., 1:]
     inside = np.minimum(left, right) > codes.min()
@@ -122,9 +122,9 @@ def _two_classes(path: Source, grid: NativeGrid, foreground: NDArray[np.bool_], 
     return MaskFile(path, grid, codes, distinct(codes))
 
 
-def _picture_mask(raster: Raster, path: Source, known: Set[int]) -> MaskFile:
+def _mask_2d(raster: Raster, path: Source, known: Set[int]) -> MaskFile:
     grid, shown = raster.native, _visible(raster)
-    if raster.is_lossy and shown.max() == shown.min() < NOISE * WHITE:  # JPEG may lift black a little
+    if raster.is_lossy and shown.max() == shown.min() < NOISE * WHITE:  # JPEG may lift black a little.
         return _two_classes(path, grid, np.zeros(shown.shape[1:], np.bool_), WHITE)
     if len(shown) == 1 and raster.is_lossy and shown.max() > 1:
         foreground = soft_foreground(shown[0], is_lossy=True) if shown.max() > WHITE // 4 else None
@@ -143,7 +143,7 @@ def _picture_mask(raster: Raster, path: Source, known: Set[int]) -> MaskFile:
 
 
 def _has_blends(codes: LabelMap, found: tuple[int, ...]) -> bool:
-    """Whether most codes occur only on edges, never filling a square of four."""
+    """Return whether most codes occur only on edges, and never fill a square of four pixels."""
     planes = np.atleast_2d(np.squeeze(codes))
     corner = planes[..., :-1, :-1]
     is_solid = (corner == planes[..., 1:, :-1]) & (corner == planes[..., :-1, 1:])
@@ -152,31 +152,30 @@ def _has_blends(codes: LabelMap, found: tuple[int, ...]) -> bool:
 
 
 def _visible(raster: Raster) -> NDArray[Any]:
-    """The picture's (1 or 3, Z, Y, X) values with what is transparent made black."""
+    """Return the 2D image's (1 or 3, Z, Y, X) values, with transparent pixels made black."""
     shown, alpha = raster.intensities(), raster.alpha
     if alpha is None or alpha.min() > 0:
         return shown
-    if not alpha.any():  # either an empty layer, or an alpha channel that nobody filled
+    if not alpha.any():  # This is either an empty layer, or an alpha channel that was never filled.
         return np.zeros_like(shown[:1]) if (shown == shown[:, :1, :1, :1]).all() else shown
     has_soft_edges = _has_blends(alpha, distinct(alpha))
-    painted = alpha > (alpha.max() / 2 if has_soft_edges else 0)
-    visible: NDArray[Any] = shown * painted
-    return visible if visible.any() else painted[None] * np.uint8(WHITE)
+    opaque = alpha > (alpha.max() / 2 if has_soft_edges else 0)
+    visible: NDArray[Any] = shown * opaque
+    return visible if visible.any() else opaque[None] * np.uint8(WHITE)
 
 
 def _colour_codes(rgb: NDArray[Any]) -> LabelMap:
     red, green, blue = (rgb >> 8 if rgb.dtype == np.uint16 else rgb).astype(np.uint32)
-    codes: LabelMap = np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
-    return codes
+    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
 
 
 def _with_indices(mask: MaskFile, raster: Raster) -> MaskFile:
-    """Colours identify classes, since tools reorder palettes; indices do where colours are shared."""
+    """Add the palette indices. As tools reorder palettes, colours identify classes unless indices share one."""
     indices = np.ascontiguousarray(raster.values[0])
     used = distinct(indices)
     if len(used) > len(mask.found) and raster.alpha is None:
-        return MaskFile(mask.path, mask.grid, indices, used)
+        return replace(mask, codes=indices, found=used)
     starts = run_starts(indices)
     firsts = starts[np.unique(indices.flat[starts], return_index=True)[1]]
     table = dict(zip(mask.codes.flat[firsts].tolist(), used, strict=True))
-    return MaskFile(mask.path, mask.grid, mask.codes, mask.found, table)
+    return replace(mask, indices=table)

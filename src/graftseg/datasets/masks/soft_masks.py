@@ -1,6 +1,7 @@
-"""Binary masks whose edges were blurred, by JPEG or by smooth resizing.
+"""Recover binary masks whose edges were blurred, by JPEG or by smooth resizing.
 
-Their levels between dark and bright lie on slopes down to the dark; a further class or an image has patches.
+In such a mask, the levels between dark and bright lie on slopes down to the dark. A further class or an image has flat
+patches of those levels instead.
 """
 
 from typing import Any
@@ -9,22 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 NOISE = 0.15
-"""The share of the bright level that ringing may add to dark or take from bright."""
+"""Ringing may add this fraction of the bright level to dark pixels, or take it from bright ones."""
 SLOPE = 0.1
-"""The rise and the fall, as a share of the bright level, that a slope shows within `WINDOW` voxels."""
+"""A slope rises and falls by at least this fraction of the bright level within `WINDOW` voxels."""
 WINDOW = 5
 MIN_ON_SLOPES = 0.75
 MAX_BETWEEN = 0.3
-"""The share of the whole picture that may lie between dark and bright."""
+"""At most this fraction of the whole image may lie between dark and bright."""
 MAX_EDGE_WIDTH = 1 / 64
-"""How far a slope may lie from the dark, as a share of the picture's side."""
+"""A slope may lie this far from the dark, as a fraction of the image's side."""
 MAX_OVERSHOOT = 0.02
 MAX_FLAT = 0.25
 MAX_OTHER_COLOUR = 0.005
 
 
 def soft_foreground(values: NDArray[Any], is_lossy: bool = False) -> NDArray[np.bool_] | None:
-    """Where (Z, Y, X) values are above half the bright level; None unless they are a blurred binary mask."""
+    """Threshold (Z, Y, X) values at half the bright level, or return None if they are not a blurred binary mask."""
     from scipy import ndimage
 
     bright = _bright_level(values)
@@ -49,7 +50,7 @@ def soft_foreground(values: NDArray[Any], is_lossy: bool = False) -> NDArray[np.
 
 
 def has_flat_levels(values: NDArray[Any]) -> bool:
-    """Whether the levels other than 0 and the bright one lie in even patches, as classes do."""
+    """Return whether the levels other than 0 and the bright one lie in even patches, as classes do."""
     from scipy import ndimage
 
     inner = (values > 0) & (values != _bright_level(values))
@@ -58,12 +59,12 @@ def has_flat_levels(values: NDArray[Any]) -> bool:
 
 
 def _bright_level(values: NDArray[Any]) -> float:
-    """Not the greatest value, since ringing overshoots."""
+    """Return the level of the foreground. It is not the greatest value, since ringing overshoots."""
     return float(np.median(values[values > 0.75 * values.max()]))
 
 
 def soft_colour(rgb: NDArray[Any], is_lossy: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
-    """For (3, Z, Y, X) values that are one blurred colour on black: where it is, and its lit components."""
+    """If (3, Z, Y, X) values are one blurred colour on black, return its mask and which of R, G and B are lit."""
     from scipy import ndimage
 
     foreground = soft_foreground(rgb.max(axis=0), is_lossy)

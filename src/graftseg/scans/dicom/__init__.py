@@ -1,1 +1,1 @@
-"""DICOM: images as series, and SEG and RTSTRUCT as segments. Its libraries are imported once a file needs them."""
+"""Read DICOM images as series, and read and write SEG and RTSTRUCT. pydicom is imported only when a file needs it."""

@@ -1,4 +1,4 @@
-"""What a SEG and an RTSTRUCT share: they are filed with the patient, study and images that they were drawn on."""
+"""The parts that writing a SEG and an RTSTRUCT share. Both refer to the patient, study and images of their scan."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ MAKER = "graftseg"
 NOTICE = "graftseg, for research only"
 _SERIES_NUMBER = 9000
 _LONGEST_TEXT_BYTES = 64
-# The standard lets these be empty but not absent, and anonymisers remove them all the same.
+# The standard lets these elements be empty but not absent, yet anonymisers remove them.
 _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
     *("AccessionNumber", "StudyID", "StudyDate", "StudyTime"),
@@ -27,18 +27,19 @@ _MAY_BE_EMPTY = (
 
 
 def source_stack(like: Scan, path: Path) -> Stack:
+    """Return the DICOM slices that a scan was read from. Any other scan is refused."""
     if not isinstance(like.native.header, Stack):
         raise DataError(f"{path}: it must refer to DICOM images, and the scan is not DICOM. Write NIfTI or Slicer.")
     return like.native.header
 
 
 def source_headers(stack: Stack) -> dict[Path, Dataset]:
-    """The header of each file of the first phase, in the order of the slices."""
+    """Return the header of each file of the first phase, in the order of the slices."""
     headers = {}
     for path in dict.fromkeys(frame.path for frame in stack.phases[0]):
         with parsing(path):
             header = headers[path] = read_dataset(path, stop_before_pixels=True)
-            if len(headers) == 1:  # the patient is copied from the first
+            if len(headers) == 1:  # The patient is copied from the first file.
                 header.decode()
                 for keyword in _MAY_BE_EMPTY:
                     header.setdefault(keyword, None)
@@ -51,7 +52,7 @@ def source_headers(stack: Stack) -> dict[Path, Dataset]:
 
 
 def _empty_malformed(header: Dataset) -> None:
-    """Anonymisers leave such values as a birth date of 00000000. A PACS files by the IDs, and needs none of these."""
+    """Empty malformed values that anonymisers leave, such as a birth date of 00000000. A PACS needs only the IDs."""
     from pydicom.valuerep import DA, TM
 
     parsers: dict[str, Callable[[Any], object]]
@@ -64,7 +65,7 @@ def _empty_malformed(header: Dataset) -> None:
 
 
 def new_series() -> dict[str, Any]:
-    """highdicom's arguments for an instance in a series of its own."""
+    """Return highdicom's arguments for an instance in a new series of its own."""
     from pydicom.uid import generate_uid
 
     return {
@@ -82,13 +83,13 @@ def new_series() -> dict[str, Any]:
 
 
 def long_string(text: str) -> str:
-    """Text as DICOM's LO can hold it: short, on one line, and without the backslash that separates values."""
+    """Fit text to DICOM's LO: short, on one line, and without the backslash that separates values."""
     return " ".join(text.replace("\\", "/").split()).encode()[:_LONGEST_TEXT_BYTES].decode(errors="ignore")
 
 
 @contextmanager
 def deriving(stack: Stack) -> Iterator[None]:
-    """highdicom is strict about the tags that it copies. Its reasons may quote them, so they are not passed on."""
+    """Turn highdicom's errors about the tags that it copies into a `DataError` that does not quote their values."""
     try:
         yield
     except (ValueError, TypeError, AttributeError, KeyError) as error:

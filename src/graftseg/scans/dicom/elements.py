@@ -1,7 +1,7 @@
-"""Header values as plain text and numbers.
+"""Read header values as plain text and numbers.
 
-DICOM stores most of them as text, of which pydicom makes checked objects. For a long series that takes longer
-than parsing the files, so the text is taken as it lies.
+DICOM stores most values as text, from which pydicom makes validated objects. For a long series that takes longer than
+parsing the files, so these functions read the raw text.
 """
 
 import functools
@@ -18,7 +18,7 @@ _TEXT_VRS = ("CS", "DS", "IS", "LO", "TM", "UI")
 
 
 def values(dataset: Dataset, keyword: str) -> list[Any]:
-    """An element's values, which are text unless it is stored in binary; none if it is absent or empty."""
+    """Return an element's values, which are text unless it is binary. An absent or empty element has none."""
     tag, is_text = _entry(keyword)
     element = dataset.get_item(tag, keep_deferred=True)
     if element is None:
@@ -35,7 +35,7 @@ def text(dataset: Dataset, keyword: str) -> str:
 
 
 def numbers(dataset: Dataset, *keywords: str) -> Numbers:
-    """The elements' values in a row, less the elements that are not all finite numbers."""
+    """Return the values of these elements in one tuple, skipping any element that is not all finite numbers."""
     found: list[float] = []
     for keyword in keywords:
         try:

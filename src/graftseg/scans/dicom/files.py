@@ -1,8 +1,7 @@
-"""Telling DICOM files from others, and opening them."""
+"""Recognise DICOM files, and open them."""
 
 import re
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from graftseg.runtime.errors import DataError
+from graftseg.scans.dicom.privacy import without_warnings
 from graftseg.scans.limits import MAX_DEFLATED_DICOM_BYTES
 from graftseg.scans.payload import inflated_size
 
@@ -25,11 +25,11 @@ _BARE_START = re.compile(rb"[\x02\x08]\x00[\x00-\x16]\x00.{0,512}1\.2\.840\.1000
 
 
 def is_dicom(path: Path) -> bool:
-    """By its ending or else its first bytes, since a PACS gives files any name."""
+    """Return whether a file is DICOM, by its ending or else by its first bytes, since a PACS gives files any name."""
     if path.name.lower().endswith(ENDINGS):
         return True
     try:
-        if not path.is_file():  # reading a pipe would never end
+        if not path.is_file():  # Reading a pipe would never end.
             return False
         with path.open("rb") as file:
             return _looks_like_dicom(file.read(_HEAD_BYTES))
@@ -39,11 +39,10 @@ def is_dicom(path: Path) -> bool:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Where a file's elements are read. pydicom parses each on first use, and fails in many ways on a bad one."""
-    # It also warns of every value that breaks the standard, as many harmlessly do, and quotes patients' tags.
-    warnings.filterwarnings("ignore", module=r"pydicom\.")
+    """Wrap code that reads a file's elements. pydicom parses each on first use, and a bad one fails in many ways."""
     try:
-        yield
+        with without_warnings():
+            yield
     except DataError, MemoryError:
         raise
     except Exception as error:
@@ -74,7 +73,10 @@ def _looks_like_dicom(head: bytes) -> bool:
 
 
 def _check_deflated(head: bytes, path: Path) -> None:
-    """pydicom unpacks such a file whole, even for its header. The stream starts after the file's meta group."""
+    """Refuse a deflated file that is too large, since pydicom unpacks all of it even to read the header.
+
+    The deflate stream starts after the file's meta group.
+    """
     start = _MAGIC_AT + 4 if head.startswith(b"DICM", _MAGIC_AT) else 0
     (length,) = struct.unpack_from("<I", head, start + 8)
     end, limit = start + 12 + length, MAX_DEFLATED_DICOM_BYTES

@@ -1,4 +1,4 @@
-"""Where each frame of a DICOM file lies. Enhanced files say so per frame, and the others once."""
+"""Read the position of each frame of a DICOM file. Enhanced files state it per frame, and other files once."""
 
 import math
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 SAME_DIRECTION = 0.005
-"""How far apart the direction cosines of two parallel frames may be, since they are stored rounded."""
+"""The direction cosines of two parallel frames may differ by this much, since they are stored rounded."""
 
-# What tells apart the frames at one position, by the functional group in which an enhanced file has it.
+# These elements tell apart the frames at one position. The keys are their functional groups in an enhanced file.
 _PHASE_KEYWORDS = {
     "FrameContentSequence": ("TemporalPositionIndex", "TemporalPositionIdentifier", "TriggerTime"),
     "CardiacSynchronizationSequence": ("NominalCardiacTriggerDelayTime",),
@@ -31,10 +31,10 @@ _PHASE_KEYWORDS = {
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """Frame `index` of a file, in DICOM's world (LPS, mm). What the file does not give is empty.
+    """Frame `index` of a file, in DICOM's world coordinates (LPS, mm). Fields that the file does not give are empty.
 
-    `orientation` has the direction along a row, then down a column; `pixel_mm` has the distance between rows,
-    then columns. `gaps_mm` are those to the next slice that the file claims. `phase` orders frames in time.
+    `orientation` has the direction along a row, then down a column. `pixel_mm` has the distance between rows, then
+    between columns. `gaps_mm` are the slice spacings that the file states. `phase` orders frames in time.
     """
 
     path: Path
@@ -54,20 +54,18 @@ class Frame:
     @property
     def normal(self) -> NDArray[np.float64]:
         normal = np.cross(self.orientation[:3], self.orientation[3:])
-        unit: NDArray[np.float64] = normal / (np.linalg.norm(normal) or 1)
-        return unit
+        return np.asarray(normal / (np.linalg.norm(normal) or 1))
 
     def is_parallel(self, other: Frame) -> bool:
         return self.is_placed and other.is_placed and math.dist(self.orientation, other.orientation) < SAME_DIRECTION
 
     def affine(self, step: NDArray[np.float64]) -> Affine:
-        """From (column, row, slice) to RAS, for slices that start with this frame and lie `step` apart."""
+        """Return the affine from (column, row, slice) to RAS, for slices that start here and lie `step` apart."""
         along, down = np.reshape(self.orientation, (2, 3)) * np.array(self.pixel_mm)[::-1, None]
         affine = np.vstack([np.column_stack([along, down, step, self.position]), [0, 0, 0, 1]])
         if not is_usable(affine):
             raise DataError(f"{self.path}: its orientation and pixel spacing span no volume. Export it again.")
-        placed: Affine = LPS_TO_RAS @ affine
-        return placed
+        return np.asarray(LPS_TO_RAS @ affine)
 
     def __str__(self) -> str:
         return f"{self.path.name}, frame {self.index + 1}" if self.index else self.path.name
@@ -103,7 +101,7 @@ def read_frames(dataset: Dataset, path: Path) -> tuple[Frame, ...]:
 
 
 def functional_group(dataset: Dataset, index: int, name: str) -> Dataset:
-    """The frame's own group of this name, or the shared one, or else the file's top level."""
+    """Return the frame's own functional group of this name, or the shared one, or else the file's top level."""
     if name and text(dataset, "NumberOfFrames"):
         own = dataset.get("PerFrameFunctionalGroupsSequence")
         for holder in (*([own[index]] if own else ()), *(dataset.get("SharedFunctionalGroupsSequence") or ())):

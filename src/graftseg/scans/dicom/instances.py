@@ -1,4 +1,4 @@
-"""What one DICOM file is and belongs to, from its header alone."""
+"""Describe one DICOM file, and what it belongs to, from its header alone."""
 
 import hashlib
 import math
@@ -17,13 +17,13 @@ from graftseg.scans.dicom.pixel_data import Compressed, Uncompressed, locate
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-Kind = Literal["slice", "picture", "aside", "SEG", "RTSTRUCT"]
-"""A slice is part of a volume, and a picture stands alone. An aside is a localiser or a saved screen."""
+Kind = Literal["slice", "2d", "ancillary", "SEG", "RTSTRUCT"]
+"""A slice is part of a volume, and a 2D image stands alone. An ancillary image is a localiser or a screen capture."""
 
 _IDENTIFYING_GROUP = 8
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
 _SEGMENT_CLASSES: dict[str, Kind] = {f"{_STORAGE}66.4": "SEG", f"{_STORAGE}66.7": "SEG", f"{_STORAGE}481.3": "RTSTRUCT"}
-_NO_IMAGE_CLASSES = (f"{_STORAGE}481.2", f"{_STORAGE}4.2")  # a dose and a spectrum have rows and columns too
+_NO_IMAGE_CLASSES = (f"{_STORAGE}481.2", f"{_STORAGE}4.2")  # A dose and a spectrum have rows and columns too.
 _SECONDARY_CAPTURE = f"{_STORAGE}7"
 _SLICE_MODALITIES = ("CT", "MR", "PT")
 _SPACING_KEYWORDS = ("SpacingBetweenSlices", "PixelSpacing", "ImagerPixelSpacing")
@@ -34,15 +34,15 @@ _REFERENCE_KEYWORDS = ("ReferencedSOPInstanceUID", "SeriesInstanceUID", "FrameOf
 
 @dataclass(frozen=True, slots=True)
 class Instance:
-    """`uids` are its own, its series' and its frame of reference's. `references` are those of
-    the same three kinds that a file of segments names.
+    """The facts about one DICOM file that are needed to sort it into a series and to decode it.
 
-    `patient` is a digest of the patient's ID. `fault` says why the file cannot be read, if so.
-    `is_plain` means one frame that ITK reads and rescales rightly as it is.
+    `uids` are those of the instance, its series and its frame of reference. `references` are the UIDs of the same three
+    kinds that a file of segments refers to. `patient` is a digest of the patient's ID. `fault` says why the file cannot
+    be read, if it cannot. `is_plain` means that it has one frame, which ITK reads and rescales correctly.
     """
 
     path: Path
-    kind: Kind = "picture"
+    kind: Kind = "2d"
     uids: tuple[str, str, str] = ("", "", "")
     study: str = ""
     patient: str = ""
@@ -62,7 +62,7 @@ class Instance:
 
 
 def read_instance(path: Path) -> Instance | None:
-    """None for a file with neither an image nor segments, such as DICOMDIR, a report or a plan."""
+    """Describe a file, or return None if it has neither an image nor segments, as with DICOMDIR, a report or a plan."""
     try:
         with parsing(path), regular(path).open("rb") as file:
             return _described(read_from(file, path, stop_before_pixels=True), path, file)
@@ -73,7 +73,7 @@ def read_instance(path: Path) -> Instance | None:
 def _described(dataset: Dataset, path: Path, file: BinaryIO) -> Instance | None:
     sop_class = dataset.get("SOPClassUID") or dataset.file_meta.MediaStorageSOPClassUID
     if all(tag.group == _IDENTIFYING_GROUP for tag in dataset.keys()):  # noqa: SIM118 (iterating it would parse them)
-        raise EOFError  # cut so short that not even its class can be trusted
+        raise EOFError  # The file is cut so short that not even its class can be trusted.
     frames: tuple[Frame, ...] = ()
     kind, fault = _SEGMENT_CLASSES.get(sop_class), None
     if kind is None:
@@ -124,12 +124,12 @@ def _image_frames(dataset: Dataset, path: Path, bytes_left: int) -> tuple[Frame,
 
 def _image_kind(dataset: Dataset, frames: tuple[Frame, ...], is_capture: bool) -> Kind:
     if "LOCALIZER" in values(dataset, "ImageType"):
-        return "aside"
+        return "ancillary"
     if frames[0].is_placed if frames else "ImagePositionPatient" in dataset:
         return "slice"
     if is_capture:
-        return "aside"
-    return "slice" if text(dataset, "Modality") in _SLICE_MODALITIES else "picture"
+        return "ancillary"
+    return "slice" if text(dataset, "Modality") in _SLICE_MODALITIES else "2d"
 
 
 def _whole_number(dataset: Dataset, keyword: str) -> int | None:

@@ -1,4 +1,4 @@
-"""Between a slice's mask and closed outlines of (row, column) points. Whole numbers are pixels' centres."""
+"""Convert between a slice's mask and closed outlines of (row, column) points. Pixel centres are whole numbers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,21 +10,21 @@ from graftseg.scans.segments import BinaryMask
 Outline = NDArray[np.float64]
 
 ON_CENTRE_PIXELS = 0.02
-"""A point this near a pixel's centre lies on it: coordinates are stored rounded."""
+"""A point this near a pixel's centre counts as lying on it, since coordinates are stored rounded."""
 
-_STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0))  # right, down, left, up: each is a right turn from the one before
-_STARTS = ((0, 0), (0, 1), (1, 1), (1, 0))  # the corner of a pixel at which its side in that direction starts
+_STEPS = ((0, 1), (1, 0), (0, -1), (-1, 0))  # Right, down, left and up: each step is a right turn.
+_STARTS = ((0, 0), (0, 1), (1, 1), (1, 0))  # A pixel's side in each direction starts at this corner.
 
 
 def fill(outlines: Sequence[Outline], shape: tuple[int, ...]) -> BinaryMask:
-    """The pixels whose centres lie inside an odd number of the outlines, or on one of them."""
+    """Return the mask of the pixels whose centres lie inside an odd number of the outlines, or on one of them."""
     starts = np.concatenate(outlines)
     ends = np.concatenate([np.roll(outline, -1, axis=0) for outline in outlines])
     starts, ends = (np.where(np.abs(p - p.round()) < ON_CENTRE_PIXELS, p.round(), p) for p in (starts, ends))
     low, high = (
         np.ceil(pick(starts[:, 0], ends[:, 0])).clip(0, shape[0]).astype(np.intp) for pick in (np.minimum, np.maximum)
     )
-    edges, nth = _spread(high - low)
+    edges, nth = _repeat_indices(high - low)
     rows, start, run = low[edges] + nth, starts[edges], (ends - starts)[edges]
     columns = np.ceil(start[:, 1] + (rows - start[:, 0]) * run[:, 1] / run[:, 0]).clip(0, shape[1]).astype(np.intp)
     crossings = np.zeros((shape[0], shape[1] + 1), np.bool_)
@@ -36,10 +36,10 @@ def fill(outlines: Sequence[Outline], shape: tuple[int, ...]) -> BinaryMask:
 
 
 def trace(mask: BinaryMask) -> Iterator[Outline]:
-    """An outline along the pixels' edges for each piece, which `fill` turns back into exactly that piece.
+    """Yield an outline along the pixel edges of each connected component, from which `fill` restores it exactly.
 
-    A hole is joined to the outline around it by a channel of no width: DICOM's keyhole, which reads the same
-    whether a program adds a slice's outlines up or lets them cancel.
+    A hole is joined to the outline around it by a channel of no width. This is DICOM's keyhole technique, which reads
+    the same whether a program takes the union of a slice's outlines or their exclusive or.
     """
     from scipy import ndimage
 
@@ -57,17 +57,17 @@ def trace(mask: BinaryMask) -> Iterator[Outline]:
 
 
 def _loops(sides: Sequence[BinaryMask]) -> Iterator[list[tuple[int, int]]]:
-    """The corners of each round along the sides, keeping the pixels to the right and turning right where it can."""
+    """Yield the corners of each loop along the sides, keeping the pixels on the right and preferring right turns."""
     edges = {
         (row, column, heading)
         for heading, side in enumerate(sides)
         for row, column in (np.argwhere(side) + _STARTS[heading]).tolist()
     }
-    left = set(edges)
+    unvisited = set(edges)
     for edge in sorted(edges):
         corners = []
-        while edge in left:
-            left.remove(edge)
+        while edge in unvisited:
+            unvisited.remove(edge)
             heading = edge[2]
             row, column = edge[0] + _STEPS[heading][0], edge[1] + _STEPS[heading][1]
             edge = next(onward for turn in (1, 0, 3) if (onward := (row, column, (heading + turn) % 4)) in edges)
@@ -78,17 +78,16 @@ def _loops(sides: Sequence[BinaryMask]) -> Iterator[list[tuple[int, int]]]:
 
 
 def _centres_on(starts: Outline, ends: Outline) -> NDArray[np.intp]:
-    """The centres that are points of an outline, and those on an edge between two such points."""
+    """Return the pixel centres that are points of an outline, or that lie on an edge between two such points."""
     from_centre, to_centre = ((points == points.round()).all(axis=1) for points in (starts, ends))
     first = starts[from_centre].astype(np.intp)
     run = ((ends - starts) * to_centre[:, None])[from_centre].astype(np.intp)
     counts = np.gcd(run[:, 0], run[:, 1]).clip(1)
-    edges, nth = _spread(counts)
-    centres: NDArray[np.intp] = first[edges] + nth[:, None] * (run // counts[:, None])[edges]
-    return centres
+    edges, nth = _repeat_indices(counts)
+    return np.asarray(first[edges] + nth[:, None] * (run // counts[:, None])[edges])
 
 
-def _spread(counts: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Each index `counts` times, and beside it 0, 1, 2 and so on."""
+def _repeat_indices(counts: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return each index i repeated `counts[i]` times, and an array that numbers each index's repeats from 0."""
     indices = np.repeat(np.arange(len(counts)), counts)
     return indices, np.arange(len(indices)) - (np.cumsum(counts) - counts)[indices]

@@ -1,4 +1,4 @@
-"""A series' values, rescaled and with bright as high."""
+"""Decode the pixels of a series, rescaled so that high values are bright."""
 
 import tempfile
 from collections.abc import Iterator
@@ -20,18 +20,18 @@ from graftseg.scans.dicom.stacking import stack
 from graftseg.scans.raster import Raster
 
 IO = "GDCMImageIO"
-_DECODING_THREADS = 2  # ITK releases the interpreter's lock
+_DECODING_THREADS = 2  # ITK releases the interpreter's lock.
 _MULTI_FRAME_CAPTURE = "1.2.840.10008.5.1.4.1.1.7.3"
 _PIXEL_DESCRIPTION, _PALETTE, _PIXELS = slice(0x00280002, 0x00280104), slice(0x00281101, 0x00281224), 0x7FE0
 
 
 def read(series: Series) -> Raster:
-    """The scan, with its colours, or else its phases, as channels."""
+    """Read a series, with its colours, or else its phases, as channels."""
     found, native = stack(series)
     phases, samples = found.phases, series.first.samples
     if samples > 1 and len(phases) > 1:
         raise DataError(f"{series}: it has both frames and colours. Save a file for each frame.")
-    places = {(frame.path, frame.index): (t, k) for t, phase in enumerate(phases) for k, frame in enumerate(phase)}
+    indices = {(frame.path, frame.index): (t, k) for t, phase in enumerate(phases) for k, frame in enumerate(phase)}
     shape = phases[0][0].shape
     values = np.empty((len(phases), samples, len(phases[0]), *shape), np.float32)
 
@@ -40,7 +40,7 @@ def read(series: Series) -> Raster:
             if decoded.shape != (len(instance.frames), *shape, samples)[: 3 + (samples > 1)]:
                 raise DataError(f"{instance.path}: its pixels are not of its series' size. Export it again.")
             for frame, plane in zip(instance.frames, decoded, strict=True):
-                t, k = places[frame.path, frame.index]
+                t, k = indices[frame.path, frame.index]
                 values[t, :, k] = np.moveaxis(np.atleast_3d(plane), 2, 0)
                 if not is_rescaled:
                     values[t, :, k] *= frame.rescale[0]
@@ -49,13 +49,13 @@ def read(series: Series) -> Raster:
     with ThreadPoolExecutor(_DECODING_THREADS) as pool:
         list(pool.map(decode, series.instances))
     channels = values.reshape(-1, *values.shape[2:])
-    inside = channels if native.is_2d else native.orientation.inward(channels.T)
-    return Raster(inside, native, may_be_time=len(phases) > 1)
+    canonical = channels if native.is_2d else native.orientation.to_canonical(channels.T)
+    return Raster(canonical, native, may_be_time=len(phases) > 1)
 
 
 @contextmanager
 def _decoded(instance: Instance) -> Iterator[tuple[NDArray[Any], bool]]:
-    """Its frames, and whether they are rescaled already. ITK would parse the whole header again, so it comes last."""
+    """Yield a file's frames, and whether they are already rescaled. ITK parses the header again, so it comes last."""
     path, pixels, shape = instance.path, instance.pixels, instance.frames[0].shape
     with parsing(path):
         if isinstance(pixels, Compressed):
@@ -64,16 +64,16 @@ def _decoded(instance: Instance) -> Iterator[tuple[NDArray[Any], bool]]:
     if stored is not None:
         yield stored, False
         return
-    with itk.viewing(path, IO, path) if instance.is_plain else _stored(instance) as decoded:
+    with itk.voxel_view(path, IO, path) if instance.is_plain else _stored(instance) as decoded:
         yield decoded, instance.is_plain
 
 
 @contextmanager
 def _stored(instance: Instance) -> Iterator[NDArray[Any]]:
-    """Values before rescaling, with MONOCHROME1 mirrored in the range of its bits.
+    """Yield a file's values without rescaling them. MONOCHROME1 is inverted within the range of its bits.
 
-    ITK knows one rescaling to a file, and fails on signed MONOCHROME1 and on a spacing of 0. So it gets a private
-    copy with the pixels alone.
+    ITK applies one rescaling to a whole file, and fails on signed MONOCHROME1 and on a spacing of 0. It is therefore
+    given a temporary copy that holds only the pixels.
     """
     from pydicom import Dataset
 
@@ -90,5 +90,5 @@ def _stored(instance: Instance) -> Iterator[NDArray[Any]]:
             bare.save_as(Path(folder, "pixels"), enforce_file_format=True)
             top = -1 if bare.PixelRepresentation else 2**bare.BitsStored - 1
         del dataset, bare, part
-        with itk.viewing(Path(folder, "pixels"), IO, instance.path) as stored:
+        with itk.voxel_view(Path(folder, "pixels"), IO, instance.path) as stored:
             yield top - stored if is_inverted else stored

@@ -1,4 +1,4 @@
-"""RT Structure Sets: each structure as closed contours on the slices of a series."""
+"""Read and write RT Structure Sets, which hold each structure as closed contours on the slices of a series."""
 
 import functools
 from collections import defaultdict
@@ -15,6 +15,7 @@ from graftseg.scans.dicom.elements import values
 from graftseg.scans.dicom.files import parsing, read_dataset
 from graftseg.scans.dicom.frames import Frame
 from graftseg.scans.dicom.outlines import Outline, fill, trace
+from graftseg.scans.dicom.privacy import without_warnings
 from graftseg.scans.geometry import LPS_TO_RAS
 from graftseg.scans.limits import MAX_OUTLINE_PIXELS, MAX_STRUCTURES, check_count
 from graftseg.scans.scan import Scan
@@ -24,14 +25,14 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 MAX_OFF_SLICE = 0.25
-"""How far a contour may lie from the middle of a slice, as a share of the gap between slices."""
+"""A contour may lie this far from the middle of a slice, as a fraction of the gap between slices."""
 
-_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR")  # the last is not in the standard
+_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR")  # The last type is not in the standard.
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
 def find_segments(path: Path) -> list[StoredSegment]:
-    """Its regions. Those that are only points or open lines, such as an isocentre, enclose nothing."""
+    """Return the file's regions. Those with only points or open lines, such as an isocentre, are left out."""
     with parsing(path):
         dataset = read_dataset(path)
         regions = dataset.StructureSetROISequence
@@ -40,21 +41,23 @@ def find_segments(path: Path) -> list[StoredSegment]:
         for item in dataset.ROIContourSequence:
             contours[int(item.ReferencedROINumber)] += item.get("ContourSequence") or ()
         if "RTROIObservationsSequence" not in dataset and len(contours) < len(regions):
-            raise EOFError  # pydicom reads a cut sequence as a shorter one
+            raise EOFError  # pydicom reads a truncated sequence as a shorter one.
         segments = []
         for region in regions:
             name, own = stored_name(region.get("ROIName"), region.ROINumber), contours[int(region.ROINumber)]
             if closed := [each for each in own if _is_closed(each)]:
-                segments.append(StoredSegment(name, functools.partial(_draw, name, closed, path)))
+                segments.append(StoredSegment(name, functools.partial(_rasterise, name, closed, path)))
         return segments
 
 
 def check_source(like: Scan, path: Path) -> None:
+    """Refuse to write contours for a scan that is not a DICOM volume."""
     derived.source_stack(like, path)
     if like.is_2d:
         raise DataError(f"{path}: contours need a position in the patient, and this image has none. Write SEG.")
 
 
+@without_warnings()
 def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
     from highdicom.base import SOPClass
     from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
@@ -114,7 +117,8 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
     return derived.to_bytes(dataset)
 
 
-def _draw(name: str, contours: Sequence[Dataset], path: Path, scan: Scan) -> BinaryMask:
+def _rasterise(name: str, contours: Sequence[Dataset], path: Path, scan: Scan) -> BinaryMask:
+    """Fill a structure's contours on the grid of `scan`, and return its (Z, Y, X) mask."""
     with parsing(path):
         to_index = np.linalg.inv(scan.geometry.affine) @ LPS_TO_RAS
         # A contour that is listed twice must not cancel itself.
@@ -125,7 +129,7 @@ def _draw(name: str, contours: Sequence[Dataset], path: Path, scan: Scan) -> Bin
     if scan.is_2d or not off_slice[axis] <= MAX_OFF_SLICE:
         raise DataError(
             f"{path}: the contours of {name!r} do not lie on the slices of the image, {scan.geometry}. "
-            "Give the series that they were drawn on."
+            "Give the series that they were contoured on."
         )
     mask = np.zeros(scan.geometry.shape, np.bool_)
     planes = np.moveaxis(mask, axis, 0)
@@ -142,7 +146,7 @@ def _draw(name: str, contours: Sequence[Dataset], path: Path, scan: Scan) -> Bin
     if not is_near and not mask.any():
         raise DataError(
             f"{path}: the contours of {name!r} do not overlap the image in world space, {scan.geometry}. "
-            "Give the series that they were drawn on, or leave this structure out in dataset.json."
+            "Give the series that they were contoured on, or leave this structure out in dataset.json."
         )
     return mask
 
@@ -153,7 +157,7 @@ def _is_closed(contour: Dataset) -> bool:
 
 
 def _points(contour: Dataset) -> NDArray[np.float64]:
-    """(N, 3) in LPS."""
+    """Return a contour's points as (N, 3) coordinates in LPS."""
     points = np.array(values(contour, "ContourData"), np.float64).reshape(-1, 3)
     if not np.isfinite(points).all() or len(points) < int(contour.get("NumberOfContourPoints") or 1):
         raise ValueError("a contour is cut short, or not made of numbers")
@@ -161,7 +165,7 @@ def _points(contour: Dataset) -> NDArray[np.float64]:
 
 
 def _contour(outline: Outline, frame: Frame, header: Dataset) -> Dataset:
-    """In the plane that the slice itself states, so that rounding cannot move the contour off it."""
+    """Make a contour in the plane that the slice itself states, so that rounding cannot move it off the slice."""
     to_lps = LPS_TO_RAS @ frame.affine(frame.normal)
     points = outline[:, ::-1] @ to_lps[:3, :2].T + to_lps[:3, 3]
     image = _reference(header)
@@ -183,6 +187,5 @@ def _item(**elements: Any) -> Dataset:
     from pydicom import Dataset
 
     item = Dataset()
-    for keyword, value in elements.items():
-        setattr(item, keyword, value)
+    item.update(elements)
     return item

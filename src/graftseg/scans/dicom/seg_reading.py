@@ -1,4 +1,4 @@
-"""Reading a DICOM Segmentation: binary, fractional or a label map, on whichever grid it was saved."""
+"""Read a DICOM Segmentation, which may be binary, fractional or a label map, on whichever grid it was saved."""
 
 import functools
 import math
@@ -17,7 +17,6 @@ from graftseg.scans.dicom.frames import Frame, functional_group, read_frames
 from graftseg.scans.dicom.stacking import MAX_DRIFT_PIXELS, MAX_JITTER, Stack, group_planes
 from graftseg.scans.geometry import LPS_TO_RAS
 from graftseg.scans.limits import MAX_STRUCTURES, MAX_VOXELS, check_count, check_size
-from graftseg.scans.orientation import Orientation
 from graftseg.scans.raster import NativeGrid
 from graftseg.scans.scan import Scan
 from graftseg.scans.segments import BinaryMask, StoredSegment, stored_name
@@ -32,9 +31,9 @@ def find_segments(path: Path) -> list[StoredSegment]:
         check_count(path, len(dataset.SegmentSequence), "segments", MAX_STRUCTURES)
         names = {int(each.SegmentNumber): each.get("SegmentLabel") for each in dataset.SegmentSequence}
         if dataset.SegmentationType == "LABELMAP":
-            names.pop(dataset.get("PixelPaddingValue", 0), None)  # its background
+            names.pop(dataset.get("PixelPaddingValue", 0), None)  # This segment is the background.
     reader = _Reader(dataset, path)
-    return [StoredSegment(stored_name(name, n), functools.partial(reader.draw, n)) for n, name in names.items()]
+    return [StoredSegment(stored_name(name, n), functools.partial(reader.mask, n)) for n, name in names.items()]
 
 
 class _Reader:
@@ -44,34 +43,34 @@ class _Reader:
 
     @functools.cached_property
     def frames(self) -> dict[int | None, list[Frame]]:
-        """By the number of their segment; under None where each holds all segments."""
+        """The frames by segment number. A label map's frames hold all segments, and are under the key None."""
         frames: dict[int | None, list[Frame]] = defaultdict(list)
         for frame in read_frames(self.dataset, self.path):
             group = functional_group(self.dataset, frame.index, "SegmentIdentificationSequence")
             frames[None if self.is_label_map else int(group.ReferencedSegmentNumber)].append(frame)
         return frames
 
-    def draw(self, number: int, scan: Scan) -> BinaryMask:
+    def mask(self, number: int, scan: Scan) -> BinaryMask:
         with parsing(self.path):
             frames = self.frames[None if self.is_label_map else number]
             if not frames:
                 return np.zeros(scan.geometry.shape, np.bool_)
             if len(frames) == 1 and not frames[0].is_placed:
-                flat = NativeGrid.of_picture(*frames[0].shape)
+                flat = NativeGrid.of_2d_image(*frames[0].shape)
                 return align_binary(self._plane(frames[0], number)[None], flat, scan, self.path)
-            places, grid = _grid(frames, scan)
+            indices, grid = _grid(frames, scan)
             values = np.zeros(grid.shape[::-1], np.bool_)
             filled = set()
-            for frame, place in zip(frames, places, strict=True):
+            for frame, index in zip(frames, indices, strict=True):
                 plane = self._plane(frame, number)
-                if place in filled and not np.array_equal(values[place], plane):
+                if index in filled and not np.array_equal(values[index], plane):
                     raise DataError(
                         f"{self.path}: segment {number} has differing frames in one plane, as for a time series. "
                         "Export a SEG and a series for each time."
                     )
-                values[place] = plane
-                filled.add(place)
-        return align_binary(grid.orientation.inward(values.T[..., None])[0], grid, scan, self.path)
+                values[index] = plane
+                filled.add(index)
+        return align_binary(grid.orientation.to_canonical(values.T[..., None])[0], grid, scan, self.path)
 
     def _plane(self, frame: Frame, number: int) -> BinaryMask:
         from pydicom.pixels.utils import pixel_array
@@ -93,14 +92,17 @@ class _Reader:
 
 
 def _own_gap(frame: Frame, scan: Scan) -> tuple[float, ...]:
-    """The gap that a SEG claims, unless it only repeats its series' tags: slices may overlap, and tags be wrong."""
+    """Return the slice gap that a SEG states, unless it only repeats its series' tags, which may be wrong."""
     source = scan.native.header
     is_copied = isinstance(source, Stack) and frame.gaps_mm == source.phases[0][0].gaps_mm[-len(frame.gaps_mm) :]
     return () if is_copied else frame.gaps_mm[:1]
 
 
 def _grid(frames: Sequence[Frame], scan: Scan) -> tuple[list[int], NativeGrid]:
-    """Each frame's slice, and a grid that holds them. Empty frames are left out, so gaps do not show the spacing."""
+    """Return each frame's slice index, and a grid that holds the frames.
+
+    Writers leave out empty frames, so the gaps between frames do not show the spacing.
+    """
     path, normal = frames[0].path, frames[0].normal
     if all(frame.is_parallel(frames[0]) for frame in frames):
         planes = group_planes(frames)
@@ -113,11 +115,10 @@ def _grid(frames: Sequence[Frame], scan: Scan) -> tuple[list[int], NativeGrid]:
         nearest = np.diff([np.dot(plane[0].position, normal) for plane in planes]).min(initial=math.inf)
         for gap in (*_own_gap(first, scan), scan_gap, nearest) if is_straight else ():
             if count := round(float(span @ normal / gap)):
-                gap = span @ normal / count  # the tag's rounding would add up
-            places = np.rint(heights / gap)
-            if np.abs(heights / gap - places).max() < MAX_JITTER and len(set(places)) == len(planes):
+                gap = span @ normal / count  # The tag's rounding error would add up.
+            indices = np.rint(heights / gap)
+            if np.abs(heights / gap - indices).max() < MAX_JITTER and len(set(indices)) == len(planes):
                 shape = (*first.shape[::-1], count + 1)
                 check_size(path, shape, MAX_VOXELS)
-                affine = first.affine(slant * gap)
-                return places.astype(int).tolist(), NativeGrid(shape, affine, Orientation.nearest(affine))
+                return indices.astype(int).tolist(), NativeGrid(shape, first.affine(slant * gap))
     raise DataError(f"{path}: its frames do not lie on one regular grid. Export it on the grid of its series.")

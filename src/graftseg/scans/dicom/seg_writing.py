@@ -1,8 +1,7 @@
-"""Writing a binary DICOM Segmentation, whose frames lie on those of its series."""
+"""Write a binary DICOM Segmentation, whose frames lie on those of its series."""
 
 import functools
 import re
-import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from graftseg.scans.dicom import derived
 from graftseg.scans.dicom.frames import functional_group
+from graftseg.scans.dicom.privacy import without_warnings
 from graftseg.scans.dicom.stacking import Stack
 from graftseg.scans.geometry import LPS_TO_RAS
 from graftseg.scans.scan import Scan
@@ -24,28 +24,28 @@ if TYPE_CHECKING:
     from pydicom.sr.coding import Code
 
 
+@without_warnings()
 def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
     import highdicom
 
     stack = derived.source_stack(like, path)
     sources = list(derived.source_headers(stack).values())
     numbers = range(1, len(segments) + 1)
-    layers, places = pack(segments, numbers)
+    layers, indices = pack(segments, numbers)
     layers = [_in_source_order(layer, like, stack) for layer in layers]
     if len(layers) == 1:
         pixels = layers[0]
-    else:  # a plane for each segment, of which only the pages that are written to take memory
+    else:  # Each segment gets a plane. Only the memory pages that are written to are allocated.
         planes = np.zeros((len(segments), *layers[0].shape), np.uint8)
-        for plane, number, place in zip(planes, numbers, places, strict=True):
-            plane[layers[place] == number] = 1
+        for plane, number, index in zip(planes, numbers, indices, strict=True):
+            plane[layers[index] == number] = 1
         pixels = np.moveaxis(planes, 0, -1).view(_Planes)
-    if is_empty := not layers[0].any():  # highdicom would write every slice for every segment, where one will do
+    if is_empty := not layers[0].any():  # highdicom would write every slice of an empty SEG, where one will do.
         pixels[0, 0, 0] = 1
     del layers
-    warnings.filterwarnings("ignore", module=r"highdicom\.")  # its doubts about a patient's name quote it
     with derived.deriving(stack):
         if not like.is_2d:
-            _state_grid(sources, like, stack)
+            _write_grid(sources, like, stack)
         dataset = highdicom.seg.Segmentation(
             sources,
             pixels,
@@ -61,15 +61,15 @@ def encode(segments: Sequence[Segment], like: Scan, path: Path) -> bytes:
 
 
 class _Planes(np.ndarray[Any, Any]):
-    """highdicom sums the planes to find overlaps, which NumPy would do in 8 bytes for each voxel."""
+    """highdicom sums the planes to find overlaps. This array does so in a small type, not 8 bytes a voxel."""
 
     def sum(self, *args: Any, **options: Any) -> Any:
         options.setdefault("dtype", np.min_scalar_type(self.shape[-1]))
         return np.asarray(self).sum(*args, **options)
 
 
-def _state_grid(sources: Sequence[Dataset], like: Scan, stack: Stack) -> None:
-    """highdicom copies the grid from these headers, and wants it alike in all, complete and in the shared groups."""
+def _write_grid(sources: Sequence[Dataset], like: Scan, stack: Stack) -> None:
+    """Write one complete grid into all the headers and their shared groups, from where highdicom copies it."""
     from pydicom import Dataset
 
     first, index = sources[0], stack.phases[0][0].index
@@ -89,7 +89,7 @@ def _state_grid(sources: Sequence[Dataset], like: Scan, stack: Stack) -> None:
 
 
 def _in_source_order(labels: NDArray[Any], like: Scan, stack: Stack) -> NDArray[Any]:
-    """(frames, rows, columns), with a frame for each source file, or for each frame of the only one."""
+    """Return labels as (frames, rows, columns), with a frame per source file, or per frame of the only file."""
     planes, slices = like.to_volume(labels)[0][..., 0].T, stack.phases[0]
     if slices[0].path != slices[-1].path:
         return planes
@@ -100,7 +100,7 @@ def _in_source_order(labels: NDArray[Any], like: Scan, stack: Stack) -> NDArray[
 
 
 def _described(segment: Segment, number: int) -> SegmentDescription:
-    """With the SNOMED CT code that has the segment's very name, less its side; else that of tissue."""
+    """Describe a segment with the SNOMED CT code of the same name, apart from its side, or else with that of tissue."""
     import highdicom
     from pydicom.sr.codedict import codes
 
@@ -127,7 +127,7 @@ def _described(segment: Segment, number: int) -> SegmentDescription:
 
 @functools.cache
 def _known_codes() -> dict[frozenset[str], tuple[Code, Code]]:
-    """The category and type of each organ and lesion that the standard lists for segments, by its words."""
+    """Return the category and type of each organ and lesion that the standard lists, keyed by the words of its name."""
     from pydicom.sr.codedict import codes
 
     groups = {codes.SCT.AnatomicalStructure: codes.cid7192, codes.SCT.MorphologicallyAbnormalStructure: codes.cid7194}

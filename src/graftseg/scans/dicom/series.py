@@ -1,4 +1,4 @@
-"""Sorting DICOM files into scans, by what their headers say rather than by where they lie."""
+"""Sort DICOM files into scans by their headers, not by their folders."""
 
 import os
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ SEG_ENDING, RTSTRUCT_ENDING = ".seg.dcm", ".rtstruct.dcm"
 class Series:
     """The DICOM files of one scan, or one file of segments. `path` is that one file, or the files' folder.
 
-    Like a file, it has a `name` in a `parent`. The name is made of the path's, never of a patient's tags.
+    Like a file, a series has a `name` and a `parent`. The name comes from the path, never from a patient's tags.
     """
 
     path: Path
@@ -41,58 +41,58 @@ class Series:
 
 
 def find_series(files: Iterable[Path]) -> list[Series]:
-    """The scans and segment files among DICOM files. Asides count only in a study with no other image."""
+    """Return the scans and segment files among DICOM files. Ancillary images count only if their study has no other."""
     instances = [instance for instance in map(read_instance, files) if instance]
-    imaged = {instance.study for instance in instances if instance.kind in ("slice", "picture")}
+    imaged = {instance.study for instance in instances if instance.kind in ("slice", "2d")}
     by_series: dict[tuple[str, int | None], list[Instance]] = defaultdict(list)
     groups = []
     for instance in instances:
         if instance.kind == "slice":
             by_series[instance.series, instance.series_number].append(instance)
-        elif instance.kind != "aside" or instance.study not in imaged:
+        elif instance.kind != "ancillary" or instance.study not in imaged:
             groups.append([instance])
     groups += [stack for slices in by_series.values() for copy in _copies(slices) for stack in _stacks(copy)]
     return list(_named(groups))
 
 
 def _copies(slices: Sequence[Instance]) -> list[list[Instance]]:
-    """A series may go on in another folder. One that repeats its slices holds a copy, or reuses the UID."""
+    """Split slices of one series UID into copies. A folder continues the series, unless it repeats its slices."""
     folders: dict[Path, list[Instance]] = defaultdict(list)
     for instance in slices:
         folders[instance.path.parent].append(instance)
     copies: list[list[Instance]] = []
     seen: set[object] = set()
-    for members in folders.values():
-        is_numbered = len({each.number for each in members}) == len(members)
-        marks = [
-            {f.position for f in each.frames} | ({each.number} - {None} if is_numbered else set()) for each in members
+    for files in folders.values():
+        is_numbered = len({each.number for each in files}) == len(files)
+        keys = [
+            {f.position for f in each.frames} | ({each.number} - {None} if is_numbered else set()) for each in files
         ]
-        is_whole = sum(len(each.frames) for each in members) > 1
-        if not copies or (is_whole and 2 * sum(not seen.isdisjoint(mark) for mark in marks) > len(members)):
+        is_stack = sum(len(each.frames) for each in files) > 1
+        if not copies or (is_stack and 2 * sum(not seen.isdisjoint(key) for key in keys) > len(files)):
             copies.append([])
             seen = set()
-        copies[-1] += members
-        seen.update(*marks)
+        copies[-1] += files
+        seen.update(*keys)
     return copies
 
 
 def _stacks(slices: Sequence[Instance]) -> list[list[Instance]]:
-    """A stack for each orientation. A lone image across a stack only shows where that lies, so it is left out."""
+    """Return a stack for each orientation. A single image across a stack is only a localiser, so it is left out."""
     stacks: list[list[Instance]] = []
-    unplaced = []
+    without_position = []
     for instance in slices:
         if not instance.frames or not instance.frames[0].is_placed:
-            unplaced.append(instance)
+            without_position.append(instance)
         elif stack := next((each for each in stacks if each[0].frames[0].is_parallel(instance.frames[0])), None):
             stack.append(instance)
         else:
             stacks.append([instance])
     stacks = [stack for stack in stacks if len(stack) > 1 or len(stack[0].frames) > 1] or stacks or [[]]
-    return [stack + unplaced for stack in stacks]  # any of them may be a slice that this stack lacks
+    return [stack + without_position for stack in stacks]  # Any of these may be a slice that a stack lacks.
 
 
 def _named(groups: Sequence[Sequence[Instance]]) -> Iterator[Series]:
-    """One file keeps its stem, and several take their folder's name: with the series' number if they share it."""
+    """Name each series after its only file, or else after its folder, with the series number if it shares that."""
     paths = [Path(os.path.commonpath(_comparable([each.path for each in group]))) for group in groups]
     per_path = Counter(paths)
     taken: Counter[tuple[Path, str]] = Counter()

@@ -1,4 +1,4 @@
-"""A series' grid, from the positions of its slices alone: the tags for spacing and tilt are often wrong."""
+"""Derive a series' grid from the positions of its slices alone, since the tags for spacing and tilt are often wrong."""
 
 import itertools
 from collections import Counter
@@ -13,26 +13,25 @@ from graftseg.scans.dicom.frames import Frame
 from graftseg.scans.dicom.series import Series
 from graftseg.scans.geometry import without_shear
 from graftseg.scans.limits import MAX_VOXELS, check_size
-from graftseg.scans.orientation import Orientation
 from graftseg.scans.raster import NativeGrid
 
 MAX_JITTER = 0.2
-"""How far a slice may lie from its place on the grid, as a share of the gap between slices."""
+"""A slice may lie this far from its position on the grid, as a fraction of the gap between slices."""
 MAX_DRIFT_PIXELS = 0.5
-"""The same within its plane."""
+"""A slice may be shifted by this many pixels within its plane."""
 SAME_PLANE_PIXELS = 0.02
 
 
 @dataclass(frozen=True)
 class Stack:
-    """`phases[t][k]` is slice k at time t. It is the `header` of a DICOM scan's native grid."""
+    """The ordered frames of a series: `phases[t][k]` is slice k at time t. A DICOM scan has it as `native.header`."""
 
     series: Series
     phases: Sequence[Sequence[Frame]]
 
 
 def stack(series: Series) -> tuple[Stack, NativeGrid]:
-    """The frames in order, and their grid of (column, row, slice); for a picture, of (row, column)."""
+    """Return the frames in order, and their grid of (column, row, slice), or of (row, column) for a 2D image."""
     if faults := [instance.fault for instance in series.instances if instance.fault]:
         raise DataError(faults[0] + (f" So it is with {len(faults) - 1} more of its series." if faults[1:] else ""))
     if series.has_segments:
@@ -42,32 +41,30 @@ def stack(series: Series) -> tuple[Stack, NativeGrid]:
     check_size(series, (*first.shape[::-1], len(frames) * series.first.samples), MAX_VOXELS)
     if len(series.instances) == 1 and not first.is_placed:
         found = Stack(series, [[frame] for frame in frames])
-        return found, NativeGrid.of_picture(*first.shape, header=found)
-    _check_alike(frames, series)
+        return found, NativeGrid.of_2d_image(*first.shape, header=found)
+    _check_consistent(frames, series)
     planes = group_planes(frames)
     found = Stack(series, _phases(planes, series))
     affine = found.phases[0][0].affine(_step(found.phases[0], series))
     shape = (*first.shape[::-1], len(planes))
-    orientation, in_itk = Orientation.nearest(affine), without_shear(affine)
-    modality = series.first.modality if series.first.modality not in ("", "OT") else None  # OT is "other"
-    return found, NativeGrid(
-        shape, affine, orientation, header=found, second_affine=in_itk, has_rows=True, modality=modality
-    )
+    modality = series.first.modality if series.first.modality not in ("", "OT") else None  # OT means "other".
+    in_itk = without_shear(affine)
+    return found, NativeGrid(shape, affine, header=found, second_affine=in_itk, has_rows=True, modality=modality)
 
 
 def group_planes(frames: Sequence[Frame]) -> list[list[Frame]]:
-    """Parallel frames by the plane that they lie in, in order along the normal."""
+    """Group parallel frames by the plane that they lie in, in order along the normal."""
     heights = np.array([frame.position for frame in frames]) @ frames[0].normal
     order = np.argsort(heights, kind="stable")
     starts = np.flatnonzero(np.diff(heights[order]) > SAME_PLANE_PIXELS * min(frames[0].pixel_mm)) + 1
     return [[frames[index] for index in plane] for plane in np.split(order, starts)]
 
 
-def _check_alike(frames: Sequence[Frame], series: Series) -> None:
+def _check_consistent(frames: Sequence[Frame], series: Series) -> None:
     first = frames[0]
-    if unplaced := next((frame for frame in frames if not frame.is_placed), None):
+    if without_position := next((frame for frame in frames if not frame.is_placed), None):
         raise DataError(
-            f"{series}: {unplaced} lacks its position, orientation or pixel spacing, so the slices cannot be "
+            f"{series}: {without_position} lacks its position, orientation or pixel spacing, so the slices cannot be "
             "stacked. Export the series with those tags."
         )
     for frame in frames:
@@ -80,7 +77,7 @@ def _check_alike(frames: Sequence[Frame], series: Series) -> None:
 
 
 def _phases(planes: Sequence[Sequence[Frame]], series: Series) -> list[list[Frame]]:
-    """Several frames in a plane are a time series only if every plane has as many, and their tags differ."""
+    """Split the planes into phases. They form a time series only if all have as many frames, whose tags differ."""
     usual = min(Counter(map(len, planes)).most_common(), key=lambda each: (-each[1], each[0]))[0]
     is_cine = len(series.instances) == len(planes) == 1
     planes = [sorted(plane, key=lambda frame: frame.phase) for plane in planes]
@@ -90,15 +87,15 @@ def _phases(planes: Sequence[Sequence[Frame]], series: Series) -> list[list[Fram
                 f"{series}: a slice is missing at {_where(plane[0])}, which has {len(plane)} where the others "
                 f"have {usual}. Export the whole series again."
             )
-        twins = [pair for pair in itertools.pairwise(plane) if pair[0].phase == pair[1].phase and not is_cine]
-        if twins or len(plane) > usual:
-            one, other = twins[0] if twins else plane[-2:]
-            raise _doubled(one, other, series)
+        duplicates = [pair for pair in itertools.pairwise(plane) if pair[0].phase == pair[1].phase and not is_cine]
+        if duplicates or len(plane) > usual:
+            one, other = duplicates[0] if duplicates else plane[-2:]
+            raise _duplicate_error(one, other, series)
     return [list(phase) for phase in zip(*planes, strict=True)]
 
 
 def _step(slices: Sequence[Frame], series: Series) -> NDArray[np.float64]:
-    """From one slice to the next. With a tilted gantry, that is not along their normal."""
+    """Return the vector from one slice to the next. With a tilted gantry, it is not along their normal."""
     first, normal = slices[0], slices[0].normal
     if len(slices) == 1:
         return normal * (*first.gaps_mm, 1.0)[0]
@@ -106,7 +103,7 @@ def _step(slices: Sequence[Frame], series: Series) -> NDArray[np.float64]:
     gaps = np.diff(positions @ normal)
     usual = float(np.sort(gaps)[(len(gaps) - 1) // 2])
     if gaps.min() < usual / 2 and np.count_nonzero(gaps < usual / 2) == 1:
-        raise _doubled(slices[gaps.argmin()], slices[gaps.argmin() + 1], series)
+        raise _duplicate_error(slices[gaps.argmin()], slices[gaps.argmin() + 1], series)
     step: NDArray[np.float64] = (positions[-1] - positions[0]) / len(gaps)
     off = positions - positions[0] - np.arange(len(slices))[:, None] * step
     across = off @ normal
@@ -127,11 +124,11 @@ def _step(slices: Sequence[Frame], series: Series) -> NDArray[np.float64]:
     return step
 
 
-def _doubled(one: Frame, other: Frame, series: Series) -> DataError:
+def _duplicate_error(one: Frame, other: Frame, series: Series) -> DataError:
     return DataError(f"{series}: a slice is doubled: {_where(one)} and {other} lie in one plane. Remove one of them.")
 
 
 def _where(frame: Frame) -> str:
-    """A frame with its place along the patient's axis that is nearest its normal."""
+    """Describe a frame by its name and its coordinate along the patient's axis that is nearest its normal."""
     axis = int(np.abs(frame.normal).argmax())
     return f"{frame} ({'xyz'[axis]} = {frame.position[axis]:g} mm)"
