@@ -104,7 +104,7 @@ def test_declared_values_are_a_palettes_indices(tmp_path):
 @pytest.mark.parametrize("levels", [(0, 128, 255), (0, 85, 170, 255), (0, 1, 2, 255), (0, 1, 254, 255)])
 @pytest.mark.parametrize("radius", [0.9, 1.5, 6])
 def test_grey_classes_are_not_taken_for_blur(tmp_path, levels, radius):
-    spots = (disc(radius, (20, 14 * place)) * level for place, level in enumerate(levels))
+    spots = (disc(radius, (20, 14 * index)) * level for index, level in enumerate(levels))
     mask = sum(spots).astype(np.uint8)
     assert np.array_equal(build(tmp_path, mask)[1][0], mask)
 

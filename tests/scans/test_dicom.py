@@ -28,7 +28,7 @@ def test_any_orientation_and_tilt_is_placed_by_the_slices_positions(tmp_path, se
     scan = read_scan(save_all(series, tmp_path / "ct"))
     write_labels(scan.pixels[0].astype(np.uint8), scan, tmp_path / "out.nii")
     assert is_in_place(scan, VALUES, affine) and is_in_place(read_scan(tmp_path / "out.nii"), VALUES, affine)
-    qform, code = nib.load(tmp_path / "out.nii").get_qform(encoded=True)
+    qform, code = nib.load(tmp_path / "out.nii").get_qform(coded=True)
     assert code > 0 and np.allclose(qform, scan.native.affine, atol=0.01) == (seed % 3 == 0)
 
 

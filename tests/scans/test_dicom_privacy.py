@@ -6,6 +6,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import highdicom  # noqa: F401 (its import must not count as a change to the filters)
 import pydicom
 import pytest
 from scans.builders import ramp
@@ -27,7 +28,6 @@ def test_malformed_patient_tags_give_no_warning_and_leave_the_filters_unchanged(
     with pytest.warns(UserWarning):
         series = slices(ramp(9, 7, 5), StudyInstanceUID=BAD_UID, FrameOfReferenceUID=BAD_UID, **tags)
         folder, path = save_all(series, tmp_path / "ct"), tmp_path / f"a{ending}"
-    import highdicom  # noqa: F401 (what its dependencies do to the filters on import is not under test)
 
     with warnings.catch_warnings(record=True, action="always") as shown:
         filters = list(warnings.filters)

@@ -34,7 +34,7 @@ def read_json(path: Path) -> Any:
     except UnicodeError as error:
         raise DataError(f"{path}: it is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{path}: not valid JSON ({error}). Mend it there.") from error
+        raise DataError(f"{path}: not valid JSON ({error}). Correct it.") from error
 
 
 def read_declaration(path: Path) -> Declaration:

@@ -137,7 +137,7 @@ def _group_channels(files: dict[Source, Parts], masks: _MaskIndex) -> list[_Imag
 
 def _unpaired_message(mask: Source) -> str:
     if isinstance(mask, Series) and mask.has_segments:
-        return f"{mask}: it does not refer to exactly one series here. Add its series, or pair them in a CSV file."
+        return f"{mask}: the series that it refers to is missing or ambiguous. Add it, or pair them in a CSV file."
     return f"{mask}: this mask has no image. Add the image under the same name, or remove the mask."
 
 

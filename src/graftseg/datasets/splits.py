@@ -51,7 +51,7 @@ def _given_split(dataset: Dataset, path: Path) -> Split:
             raise DataError(f'{path}: expected a list of folds, as in [{{"train": ["a"], "val": ["b"]}}].')
     known = {file_key(case.series_name) for case in dataset.cases}
     problems = [
-        f"{path}: fold 0 has {len(names)} cases that {fault}, such as {min(names)!r}. Mend or remove it."
+        f"{path}: fold 0 has {len(names)} cases that {fault}, such as {min(names)!r}. Correct or remove it."
         for names, fault in (
             ((train | validation) - known, "are not in the data set"),
             (train & validation, "are in both train and val"),

@@ -95,8 +95,9 @@ def voxel_view(path: Path, io: str, source: Path) -> Iterator[NDArray[Any]]:
 def own_grid_fields(like: Scan, io: str, frames: int) -> dict[str, str]:
     """Return the scan's own grid fields, if it came from this format and has as many frames as the label map."""
     header = like.native.header
-    is_same_format = isinstance(header, TextHeader) and header.io == io
-    return header.grid_fields if is_same_format and frames == len(like.pixels) else {}
+    if isinstance(header, TextHeader) and header.io == io and frames == len(like.pixels):
+        return header.grid_fields
+    return {}
 
 
 def lps_vectors(affine: Affine) -> list[list[float]]:

@@ -166,7 +166,8 @@ def _visible(raster: Raster) -> NDArray[Any]:
 
 def _colour_codes(rgb: NDArray[Any]) -> LabelMap:
     red, green, blue = (rgb >> 8 if rgb.dtype == np.uint16 else rgb).astype(np.uint32)
-    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+    codes: LabelMap = np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+    return codes
 
 
 def _with_indices(mask: MaskFile, raster: Raster) -> MaskFile:

@@ -20,7 +20,7 @@ class _ThreadPattern(threading.local):
     Matching runs no Python code, so no other thread can change the list of filters while it is being searched.
     """
 
-    match = re.compile("(?!)").match
+    match: Any = re.compile("(?!)").match
 
 
 @contextmanager

@@ -187,5 +187,6 @@ def _item(**elements: Any) -> Dataset:
     from pydicom import Dataset
 
     item = Dataset()
-    item.update(elements)
+    for keyword, value in elements.items():
+        setattr(item, keyword, value)
     return item
