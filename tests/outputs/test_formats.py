@@ -97,7 +97,7 @@ def test_segments_hold_each_whole_structure_and_serve_as_labels_and_as_masks(
     assert [each.dice for each in evaluate_masks(tmp_path / "out", data, quiet=True).structures] == [100, 100]
 
 
-def test_an_outer_mask_may_be_drawn_with_or_without_what_is_nested_in_it(stored, clean, tmp_path):
+def test_an_outer_mask_may_be_annotated_with_or_without_what_is_nested_in_it(stored, clean, tmp_path):
     for case, heart in (("with", clean.mask > 0), ("without", clean.mask == 1)):
         for name, values in (("mri", VALUES), ("heart", heart), ("cavity", clean.mask == 2)):
             save_nifti(tmp_path / case / f"{name}.nii", values.astype(np.int16), AFFINE)
@@ -195,7 +195,7 @@ def test_a_structures_colour_follows_from_its_name_alone(stored, tmp_path):
 
 def test_a_nifti_needs_neither_itk_nor_highdicom(tmp_path):
     script = (
-        "import sys, pathlib, graftseg.outputs.ledger, graftseg.datasets as d, graftseg.scans as s;"
+        "import sys, pathlib, graftseg.outputs.state, graftseg.datasets as d, graftseg.scans as s;"
         "scan = s.read_scan(d.find_inputs([sys.argv[1]])[0].paths);"
         "s.write_labels(scan.pixels[0] > 0, scan, pathlib.Path(sys.argv[2]));"
         "print(*{'nibabel', 'SimpleITK', 'highdicom'} & set(sys.modules))"

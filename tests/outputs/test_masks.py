@@ -26,13 +26,13 @@ def test_each_structure_gets_a_binary_mask_on_the_scans_grid(heart_model, heart_
         assert np.array_equal(nib.load(tmp_path / outcome.masks[name]).affine, nib.load(heart_scan).affine)
 
 
-def test_pictures_and_series_get_masks_in_their_own_form(clinic, new_moles, heart_scan, tmp_path):
-    image, picture = nib.load(heart_scan), next((new_moles / "images").iterdir())
+def test_2d_images_and_series_get_masks_in_their_own_form(clinic, new_moles, heart_scan, tmp_path):
+    image, image_2d = nib.load(heart_scan), next((new_moles / "images").iterdir())
     nib.save(nib.Nifti1Image(np.stack([voxels(heart_scan)] * 2, -1), image.affine), tmp_path / "cine.nii")
-    cine, mole = clinic.predict_files([tmp_path / "cine.nii", picture], tmp_path / "out", format="masks")
+    cine, mole = clinic.predict_files([tmp_path / "cine.nii", image_2d], tmp_path / "out", format="masks")
     wall = clinic.predict(heart_scan).structure("myocardium")
     assert np.array_equal(voxels(tmp_path / "out" / cine.masks["myocardium"]), np.stack([wall] * 2, -1))
-    assert np.array_equal(Image.open(tmp_path / "out" / mole.masks["mole"]), clinic.predict(picture).mask)
+    assert np.array_equal(Image.open(tmp_path / "out" / mole.masks["mole"]), clinic.predict(image_2d).mask)
 
 
 def test_masks_score_full_marks_against_themselves(heart_model, heart_scan, tmp_path):

@@ -221,12 +221,12 @@ def test_a_corrected_series_is_measured_frame_by_frame_and_predicted_again_once_
     assert stored.predict_files(cine, OUT) == [first]
 
 
-def test_a_corrected_picture_is_marked_and_has_no_volumes(stored):
-    picture = FIXTURE / "scans" / "mole.png"
-    stored.predict_files(picture, OUT)
-    scan = read_scan(picture)
+def test_a_corrected_2d_image_is_marked_and_has_no_volumes(stored):
+    image_2d = FIXTURE / "scans" / "mole.png"
+    stored.predict_files(image_2d, OUT)
+    scan = read_scan(image_2d)
     write_labels(np.zeros(scan.geometry.shape, np.uint8), scan, OUT / "mole.png")
-    (outcome,) = stored.predict_files(picture, OUT)
+    (outcome,) = stored.predict_files(image_2d, OUT)
     assert (outcome.status, outcome.is_edited, outcome.volumes) == ("ok", True, ())
 
 

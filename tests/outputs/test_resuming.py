@@ -13,8 +13,8 @@ from outputs.test_formats import AFFINE, FIXTURE, VALUES
 from graftseg import DataError, GraftsegError, Model
 from graftseg.inference.predictor import Predictor
 from graftseg.outputs.files import Outputs
-from graftseg.outputs.ledger import Ledger
 from graftseg.outputs.manifest import JOURNAL
+from graftseg.outputs.state import BatchState
 from graftseg.scans import read_scan, write_labels
 
 
@@ -72,7 +72,7 @@ def test_after_a_kill_while_writing_only_that_scan_and_the_rest_are_done(run, tm
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Outputs, "write", killed)
-        patch.setattr(Ledger, "close", lambda _: None)  # a kill runs no `finally`
+        patch.setattr(BatchState, "close", lambda _: None)  # a kill runs no `finally`
         run(format=form)
     assert run(format=form) == "bc" and not list(out.glob(".*"))
     assert (out / "volumes.csv").read_text().count('"cavity"') == 3
@@ -151,7 +151,7 @@ def test_a_table_that_was_locked_and_then_saved_by_a_spreadsheet_is_kept(run, tm
 
     run()
     with monkeypatch.context() as patch, pytest.raises(GraftsegError, match="close it"):
-        patch.setattr("graftseg.outputs.ledger.write_whole", locked)
+        patch.setattr("graftseg.outputs.state.write_atomically", locked)
         run()
     (tmp_path / "out" / "volumes.csv").write_bytes(b"annotated")
     with pytest.raises(GraftsegError, match="not as an earlier `predict` left it"):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from graftseg import GraftsegError, Model, ModelError
-from graftseg.store.folder import Snapshot
+from graftseg.store.folder import Snapshot, open_for_reading
 from graftseg.store.writing import writing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -49,6 +49,18 @@ def newer(folder):
     newer = (folder / "model.json").read_bytes()
     (folder / "model.json").write_bytes(older)
     return newer
+
+
+def test_an_open_snapshot_reads_its_files_after_forget_has_deleted_them(folder):
+    unprotected = Snapshot.open(folder)
+    before = {file: unprotected.read(file) for expert in unprotected.experts for file in expert.files}
+    with open_for_reading(folder) as model:
+        for name in ("mole", "cavity", "heart"):
+            Model(folder).forget(name)
+        assert not any((folder / file.path).exists() for file in before)
+        assert {file: model.read(file) for file in before} == before
+    with pytest.raises(ModelError, match="cannot be read"):
+        unprotected.read(unprotected.experts[0].weights)
 
 
 def test_a_command_that_fails_deletes_nothing(folder, newer, contents, tmp_path):

@@ -1,8 +1,9 @@
 """A model that a release stored opens in every later one. The fixtures are never made again.
 
-They have small random backbones, and were trained on synthetic scans. `format-2` holds a guided lesion in an organ
-that is located, and two gated experts on a Swin. `format-3` holds an expert adapted without its source, and one by
-the paper's cycle. `format-4` holds an imported expert that looks coarsely first, and whose slices share the backbone.
+They have small random backbones, and were trained on synthetic scans. `format-2` holds a lesion expert with an
+auxiliary label and a region of interest, and two gated experts on a Swin. `format-3` holds an expert adapted without
+its source, and one by the paper's cycle. `format-4` holds an imported expert with a zoomed-out coarse pass, whose
+slices share the backbone.
 """
 
 import shutil

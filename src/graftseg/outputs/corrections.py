@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -9,22 +10,22 @@ from numpy.typing import NDArray
 
 from graftseg.datasets import Input, find_inputs
 from graftseg.datasets.masks.reading import read_mask
-from graftseg.labels.hierarchy import ancestors
+from graftseg.labels.hierarchy import ancestors, within
 from graftseg.labels.maps import LabelMap
 from graftseg.labels.names import name_key
 from graftseg.outputs.files import Outputs
 from graftseg.outputs.identity import Identity
 from graftseg.outputs.manifest import EDITED, Outcome, Volume
-from graftseg.outputs.volumes import count, volumes_of
+from graftseg.outputs.volumes import count_voxels, volumes_of
 from graftseg.runtime.errors import DataError, as_data_error
 from graftseg.scans import Scan, align, count_frames, find_segments, read_scan
 
 MaskReader = Callable[[str], NDArray[np.bool_] | None]
-"""Gives a structure's (T, Z, Y, X) mask, or None if it was deleted."""
+"""A function that returns a structure's (T, Z, Y, X) mask, or None if it was deleted."""
 
 
 def remeasured(outcome: Outcome, outputs: Outputs, inputs: Mapping[str, Input]) -> Outcome:
-    """The outcome marked as edited, with the volumes that its mask has now. `inputs` are this run's, by content."""
+    """Return the outcome marked as edited, with its mask's current volumes. `inputs` are this run's, by digest."""
     assert outcome.output
     path = outputs.folder / outcome.output
     changes: dict[str, object] = {"review": tuple(dict.fromkeys([*outcome.review, EDITED]))}
@@ -32,7 +33,7 @@ def remeasured(outcome: Outcome, outputs: Outputs, inputs: Mapping[str, Input]) 
         with as_data_error(path):
             changes["sha256"] = outputs.checksum(outcome.output)
             if outcome.status == "ok" and (changes["sha256"] == outcome.sha256 or not outcome.volumes):
-                return outcome.replace(**changes)  # it was measured as it is, or it is a picture's
+                return outcome.replace(**changes)  # the mask is measured already, or is of a 2D image
             scan = _scan_of(outcome, outputs.folder, inputs)
             changes |= {"status": "ok", "message": None, "volumes": tuple(_volumes(outcome, outputs.folder, scan))}
     except DataError as error:
@@ -42,7 +43,7 @@ def remeasured(outcome: Outcome, outputs: Outputs, inputs: Mapping[str, Input]) 
 
 
 def _scan_of(outcome: Outcome, folder: Path, inputs: Mapping[str, Input]) -> Scan:
-    """The scan that the mask was made for. Where that is not to be found, the mask's own grid stands in for it."""
+    """Read the scan that the mask was made for or, if that cannot be found, the mask itself for its grid."""
     if outcome.input_sha256 and outcome.input_sha256 in inputs:
         return read_scan(inputs[outcome.input_sha256].paths)
     with suppress(DataError):
@@ -63,14 +64,14 @@ def _volumes(outcome: Outcome, folder: Path, scan: Scan) -> Iterator[Volume]:
     else:
         frames, whole = _read_frames(path, scan, {0, *labels}), {}
         for name in labels.values():
-            inside = [value for value, other in labels.items() if name in (other, *ancestors(other, parents))]
-            whole[name] = count(np.isin(frames, inside, kind="sort"))
+            inside = list(compress(labels, within(name, labels.values(), parents)))
+            whole[name] = count_voxels(np.isin(frames, inside, kind="sort"))
     for value, name in labels.items():
-        yield from volumes_of(name, value, count(frames == value), whole.get(name, [0] * len(frames)), scan)
+        yield from volumes_of(name, value, count_voxels(frames == value), whole.get(name, [0] * len(frames)), scan)
 
 
 def _mask_reader(outcome: Outcome, folder: Path, scan: Scan) -> MaskReader | None:
-    """None for a label map."""
+    """Return a reader of each structure's own mask, or None if the output is a label map."""
 
     def from_file(name: str) -> NDArray[np.bool_] | None:
         path = folder / outcome.masks[name]
@@ -95,9 +96,10 @@ def _mask_reader(outcome: Outcome, folder: Path, scan: Scan) -> MaskReader | Non
 
 
 def _label_map(outcome: Outcome, read: MaskReader, scan: Scan) -> tuple[LabelMap, dict[str, list[int]]]:
-    """The label map of masks that may overlap, and each mask's voxels per frame. One mask is in memory at a time.
+    """Join masks that may overlap into a label map, and count each mask's voxels in each frame.
 
-    A voxel keeps its first label, unless a structure is nested in that one or has it as a host.
+    A voxel keeps its first label, unless a structure is nested in that one or has it as a host. Only one mask is in
+    memory at a time.
     """
     values = {name: value for value, name in outcome.labels.items()}
     around = {name: ancestors(name, outcome.parents) for name in values}
@@ -109,12 +111,12 @@ def _label_map(outcome: Outcome, read: MaskReader, scan: Scan) -> tuple[LabelMap
         if (mask := read(name)) is not None:
             frames = frames if whole else frames.repeat(len(mask), 0)
             frames[mask & np.isin(frames, [0, *(values[outer] for outer in around[name])], kind="sort")] = values[name]
-            whole[name] = count(mask)
+            whole[name] = count_voxels(mask)
     return frames, whole
 
 
 def _read_frames(path: Path, scan: Scan, known: set[int]) -> LabelMap:
-    """(T, Z, Y, X) on the scan's grid, since an editor may crop a mask, turn its axes or save it as floats."""
+    """Read a mask as (T, Z, Y, X) on the scan's grid. An editor may have cropped it, turned it or made it float."""
     length = count_frames(path)
     masks = (read_mask(path, frame if length > 1 else None, known) for frame in range(length))
     return np.stack([align(mask.codes, mask.grid, scan, path) for mask in masks])

@@ -1,6 +1,5 @@
-"""What `predict` writes for one scan: its masks in some format, and perhaps a preview and probabilities."""
+"""The files that `predict` writes for one scan: its masks in some format, and perhaps a preview and probabilities."""
 
-import hashlib
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable
@@ -11,6 +10,7 @@ from tempfile import TemporaryDirectory
 from graftseg.datasets import Input
 from graftseg.datasets.predictions import PREVIEWS, PROBABILITIES, REPLACED
 from graftseg.inference.result import Result
+from graftseg.outputs.identity import digest
 from graftseg.outputs.manifest import MANIFEST
 from graftseg.outputs.volumes import VOLUMES
 from graftseg.runtime.errors import DataError, GraftsegError
@@ -22,11 +22,11 @@ FORMATS = (*FORMAT_ENDINGS, "masks")
 
 _OWN_NAMES = (MANIFEST, VOLUMES, PREVIEWS, PROBABILITIES, REPLACED)
 _LONGEST_NAME = 48  # characters, of up to four bytes each
-_RESERVED = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)  # devices, to Windows
+_RESERVED = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)  # Windows takes these for devices
 
 
 class Outputs:
-    """Paths are relative to `folder`."""
+    """An output folder, and the kinds of file that a run writes to it. All names are relative to `folder`."""
 
     def __init__(self, folder: Path, form: str | None, preview: bool = False, probabilities: bool = False) -> None:
         if form not in (None, *FORMATS):
@@ -35,7 +35,7 @@ class Outputs:
         self.wanted = True, preview, probabilities
 
     def names(self, item: Input) -> tuple[str, str, str]:
-        """Where an input's mask, preview and probabilities would go."""
+        """Return the names that an input's mask, preview and probabilities would have."""
         is_usable = item.name.strip(". ") and item.name.casefold() not in _OWN_NAMES
         own_folder = item.name if is_usable else f"_{item.paths[0].name}"
         mask = own_folder if self._has_masks else item.name + self._suffix(item)
@@ -45,7 +45,7 @@ class Outputs:
         return FORMAT_ENDINGS.get(self.form or "") or label_suffix(item.paths[0])
 
     def asked(self, item: Input) -> list[str]:
-        """Those of `names` that this run writes."""
+        """Return those of the input's `names` that this run writes."""
         return list(itertools.compress(self.names(item), self.wanted))
 
     def check(self, scan: Scan, item: Input) -> None:
@@ -54,7 +54,7 @@ class Outputs:
             check_writable(scan, self.folder / self.names(item)[0])
 
     def write(self, result: Result, item: Input, extras: Container[str]) -> dict[str, str]:
-        """The mask and these `extras`, each once it is whole. Returns any files that masks have one each."""
+        """Write the mask and these `extras` atomically. Return each structure's file, if the format has one each."""
         (mask, preview, probabilities), scan = self.names(item), result.scan
         if preview in extras:
             write_atomically(result.preview_png(), self.folder / preview)
@@ -71,7 +71,7 @@ class Outputs:
         return {}
 
     def _write_each(self, result: Result, name: str, suffix: str, write: Callable[[str, Path], None]) -> dict[str, str]:
-        """A folder with a file for each structure."""
+        """Write a folder with a file for each structure, and return the files by structure."""
         target, files = self.folder / name, {s: stem + suffix for s, stem in file_stems(result.labels.values()).items()}
         try:
             with TemporaryDirectory(PARTIAL, ".", self.folder) as staging:
@@ -96,16 +96,16 @@ class Outputs:
             target.rmdir()
 
     def checksum(self, name: str) -> str:
-        """A file's, or that of the names and contents of the masks in a folder."""
+        """Return the checksum of a file, or of the names and contents of the masks in a folder."""
         path = self.folder / name
         if not path.is_dir():
             return file_sha256(path)
         entries = sorted(e.name for e in path.iterdir() if is_scan_name(e.name) and not e.name.startswith("."))
-        return hashlib.sha256(ascii([(e, self.checksum(f"{name}/{e}")) for e in entries]).encode()).hexdigest()
+        return digest([(entry, self.checksum(f"{name}/{entry}")) for entry in entries])
 
 
 def file_stems(names: Iterable[str]) -> dict[str, str]:
-    """For each name, a stem that is no path on any system, and no other name's even where case is ignored."""
+    """Give each name a file stem that is safe on any system, and unique even where case is ignored."""
     stems: dict[str, str] = {}
     for name in names:
         stem = re.sub(r"[^\w-]+", "_", name).strip("_-")[:_LONGEST_NAME] or "structure"

@@ -1,8 +1,7 @@
-"""What tells one input from another across runs: its content, and where it lies."""
+"""Recognising an input across runs, by its content and by its location."""
 
 import hashlib
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,30 +12,30 @@ from graftseg.scans import Series, files_of, path_of
 
 @dataclass(frozen=True, eq=False)
 class Identity:
-    """Each digest is computed once, when it is first needed."""
+    """The digests of one input. Each is computed once, when it is first needed."""
 
     item: Input
 
     @cached_property
     def input_sha256(self) -> str | None:
-        """By content, since copying changes a file's time, and some edits keep both that and its size."""
+        """The digest of the content. Copying changes a file's time, and some edits keep both its time and its size."""
         try:
-            return _sha256(file_sha256(path) for source in self.item.paths for path in files_of(source))
+            return digest([file_sha256(path) for source in self.item.paths for path in files_of(source)])
         except OSError:
-            return None  # reading the scan reports it
+            return None  # the error is reported when the scan is read
 
     @cached_property
     def location_sha256(self) -> str:
-        """The same from any working directory. Another DICOM series in the same folder has another.
+        """The digest of the absolute path and, for DICOM, of the series.
 
-        A digest, since the folders above an input may be named after its patient.
+        The path itself is not stored, since the folders above an input may be named after its patient.
         """
         source = self.item.paths[0]
-        return _sha256([os.path.realpath(path_of(source)), source.first.series if isinstance(source, Series) else ""])
+        return digest([os.path.realpath(path_of(source)), source.first.series if isinstance(source, Series) else ""])
 
     @property
     def path(self) -> str:
-        """As it was given."""
+        """The path as it was given."""
         return str(path_of(self.item.paths[0]))
 
     @property
@@ -45,7 +44,7 @@ class Identity:
         return source.first.series_number if isinstance(source, Series) else None
 
     def fields(self) -> dict[str, object]:
-        """Those of an `Outcome` that describe its input."""
+        """Return the fields of an `Outcome` that describe its input."""
         return {
             "input": self.path,
             "series": self.series,
@@ -54,5 +53,6 @@ class Identity:
         }
 
 
-def _sha256(parts: Iterable[str]) -> str:
-    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()
+def digest(value: object) -> str:
+    """Return the SHA-256 of a value's `ascii` form."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Each structure's volume, and `volumes.csv`, which lists them for all the masks in a folder."""
+"""Measuring each structure's volume, and `volumes.csv`, which lists the volumes of all the masks in a folder."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +17,7 @@ _DECIMALS = 6
 
 
 def measure_volumes(result: Result) -> tuple[Volume, ...]:
-    """A picture has no spacing, and so no volumes."""
+    """Measure every structure in every frame. A 2D image has no spacing, and so has no volumes."""
     if result.voxels is None or result.own_masks is None or result.scan.is_2d:
         return ()
     frames = result.voxels.reshape(-1, *result.scan.geometry.shape)
@@ -25,17 +25,17 @@ def measure_volumes(result: Result) -> tuple[Volume, ...]:
         volume
         for value, name in result.labels.items()
         for box, masks in [result.own_masks.cropped(name)]
-        for volume in volumes_of(name, value, count(frames[:, *box] == value), count(masks), result.scan)
+        for volume in volumes_of(name, value, count_voxels(frames[:, *box] == value), count_voxels(masks), result.scan)
     )
 
 
-def count(masks: NDArray[np.bool_]) -> list[int]:
-    """The voxels in each frame of (T, Z, Y, X) masks."""
+def count_voxels(masks: NDArray[np.bool_]) -> list[int]:
+    """Count the voxels in each frame of (T, Z, Y, X) masks."""
     return [int(np.count_nonzero(mask)) for mask in masks]
 
 
 def volumes_of(name: str, value: int, labelled: Sequence[int], whole: Sequence[int], scan: Scan) -> list[Volume]:
-    """One structure's, from its voxels in each frame: those that have its label, and those of its whole mask."""
+    """Convert one structure's voxel counts in each frame to volumes: those with its label, and its whole mask's."""
     return [
         Volume(
             structure=name,
@@ -49,7 +49,7 @@ def volumes_of(name: str, value: int, labelled: Sequence[int], whole: Sequence[i
 
 
 def volumes_csv(outcomes: Iterable[Outcome]) -> bytes | None:
-    """None where there is no volume. Excel takes a file for UTF-8 only by its byte order mark."""
+    """Return the table, or None if it has no row. It has a byte order mark, which Excel needs to read UTF-8."""
     rows = [
         {"input": o.input, "output": o.output, **volume.model_dump(), "review": _reasons(o, volume.structure)}
         for o in outcomes
@@ -59,5 +59,5 @@ def volumes_csv(outcomes: Iterable[Outcome]) -> bytes | None:
 
 
 def _reasons(outcome: Outcome, structure: str) -> str:
-    """Those for this structure, and those for the whole scan."""
+    """List the reasons for review that concern this structure or the whole scan."""
     return " ".join(dict.fromkeys(each.reason for each in outcome.review if each.structure in (None, structure)))

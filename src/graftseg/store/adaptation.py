@@ -1,4 +1,4 @@
-"""How well an adaptation seems to have worked, judged without labels."""
+"""The stored estimates of how well an adaptation worked. They are made without labels."""
 
 from statistics import fmean
 from typing import Annotated, Literal
@@ -7,23 +7,23 @@ from pydantic import Field
 
 from graftseg.config.base import Frozen, stored_as
 
-_AGREES, _PLAUSIBLE = 0.89, 0.6
+_MIN_AGREEMENT = 0.89
+_MIN_QUALITY = 0.6
 
 
 class QualityEstimates(Frozen):
-    """Of one structure, from 0 to 1, and higher is better.
-
-    `agreement` is the Dice between its masks of a scan and of a changed copy, and `confidence` its mean chance.
-    `plausibility` is how well its size, place and shape fit its prior. `prototype_similarity` is the cosine between its
-    prototype and the source's. Those two are None without a prior or a prototype.
-    """
+    """The quality estimates for one structure. Each runs from 0 to 1, and higher is better."""
 
     model_config = stored_as(prototype_similarity="likeness")
 
     agreement: float
+    """The Dice between the masks of a scan and of an augmented copy."""
     confidence: float
+    """The mean probability within the mask."""
     plausibility: float | None
+    """How well the size, position and shape fit the structure's prior. It is None without a prior."""
     prototype_similarity: float | None
+    """The cosine between the structure's prototypes in the target and in the source. It is None without them."""
 
     @property
     def quality(self) -> float:
@@ -31,27 +31,28 @@ class QualityEstimates(Frozen):
 
     @property
     def is_plausible(self) -> bool:
-        """Without a prior, a network that is consistently wrong would pass, so none does."""
-        return self.plausibility is not None and self.agreement >= _AGREES and self.quality >= _PLAUSIBLE
+        """Whether the estimates pass. That needs a prior, or a network that is consistently wrong would pass too."""
+        return self.plausibility is not None and self.agreement >= _MIN_AGREEMENT and self.quality >= _MIN_QUALITY
 
 
 class Adaptation(Frozen):
-    """`estimates` are means over `judged_cases` of the `target_cases`, for each structure that was found or expected.
-
-    `started_from` is the expert that gave the first weights, if any.
-    """
+    """The summary of an adaptation, which is stored with its expert."""
 
     model_config = stored_as(estimates="signs")
 
     started_from: str | None
+    """The expert that gave the initial weights, if any."""
     had_source: bool
     target_cases: int
     judged_cases: int
+    """The number of target cases over which the estimates are averaged."""
     estimates: Annotated[dict[str, QualityEstimates], Field(min_length=1)]
+    """The estimates for each structure that was found or expected."""
     verdict: Literal["plausible", "doubtful"]
 
     @property
     def doubtful(self) -> tuple[str, ...]:
+        """The structures whose estimates do not pass."""
         return tuple(name for name, each in self.estimates.items() if not each.is_plausible)
 
     @property

@@ -23,7 +23,7 @@ _READ_ONLY: dict[str, Any] = {"access": mmap.ACCESS_READ} | ({"trackfd": False} 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A model as it stood when it was opened. Later experts do not disturb it.
+    """A model as it was when it was opened. Experts that are added later do not change it.
 
     `held` has the content of files that the folder may lack: new ones before a commit, or ones deleted since.
     """
@@ -35,7 +35,7 @@ class Snapshot:
 
     @classmethod
     def open(cls, folder: Path, earlier: Snapshot | None = None) -> Snapshot:
-        """`earlier` is kept if the model has not changed since."""
+        """Read the model's records, or return `earlier` if the model has not changed since that was opened."""
         if not is_model(folder):
             raise ModelError(f"{folder}: no model here (it has no {MANIFEST}). `graftseg learn` makes one.")
         listed = _read(folder / MANIFEST)
@@ -53,6 +53,7 @@ class Snapshot:
             return cls.open(folder)  # a writer removed a record meanwhile
 
     def read(self, file: File) -> bytes:
+        """Return a file's content, after checking its checksum."""
         held = self.held.get(file.path)
         try:
             return held if isinstance(held, bytes) else _verified(self.folder, file)
@@ -62,6 +63,7 @@ class Snapshot:
             return _verified(self.folder, file, held[:])
 
     def expert(self, name: str) -> Expert:
+        """Return the expert of this name, whatever its case."""
         for expert in self.experts:
             if expert.name.casefold() == name.casefold():
                 return expert
@@ -69,7 +71,7 @@ class Snapshot:
         raise GraftsegError(f"{self.folder} has no expert '{name}'. Its experts: {known}.")
 
     def family(self, name: str) -> tuple[Expert, ...]:
-        """The family's experts, oldest first."""
+        """Return the family's experts, oldest first."""
         return tuple(expert for expert in self.experts if expert.family == name)
 
 
@@ -85,7 +87,7 @@ def open_for_reading(folder: Path, earlier: Snapshot | None = None) -> Iterator[
             for file in {file for expert in model.experts for file in expert.files}:
                 with suppress(OSError, ValueError), regular(folder / file.path).open("rb") as opened:
                     held[file.path] = stack.enter_context(mmap.mmap(opened.fileno(), 0, **_READ_ONLY))
-            if Snapshot.open(folder, model) is model:  # or else a writer came between
+            if Snapshot.open(folder, model) is model:  # otherwise a writer changed the model meanwhile
                 yield replace(model, held=held)
                 return
 

@@ -1,6 +1,23 @@
-"""The JSON in a model folder. `migration` brings records of earlier formats up to these schemas."""
+"""The schemas of the JSON files in a model folder: `model.json`, and one record for each expert.
 
-from collections.abc import Mapping, Sequence
+To add a field to a stored expert:
+
+1. Add it to `Expert`, or to the class that it belongs in, with a docstring and a default. Stored records lack the
+   field and will get the default, so choose the value under which they behave as before. A constraint has to hold
+   for every value that a release may have stored, or that model no longer opens.
+2. Set it where `training/pipeline.py` builds the record. It is then stored, exported and shown by `info --json`.
+3. Raise `FORMAT` if the current one has been released. Earlier releases refuse unknown fields, and the number makes
+   them ask for an upgrade. Add a small model in the new format to `tests/fixtures/`.
+4. If old records need another value than the default, add a step to `migrate_record` in `migration.py`, and a test.
+   No other code may ask for a record's format.
+5. If the field names a file, add it to `Expert.own_files`, `sharing/importing.py` and `sharing/validation.py`. If it
+   names a structure, rename it in `routing.placement.renamed_for_family`. If it names an expert, update it in
+   `sharing/placement.py` and `sharing/lineage.py`.
+
+To rename a field, keep its key in JSON with `stored_as`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -15,11 +32,12 @@ from graftseg.store.priors import Prior
 FORMAT = 5
 FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
 
+Format = Annotated[int, Field(ge=1, le=FORMAT)]
 Size = Literal["pixel", "slice", "field_of_view", "length"]
 
 
 class File(Frozen):
-    """A file inside the model, named after its content and never changed."""
+    """A file inside the model. It is named after its content, and never changes."""
 
     path: Annotated[str, Field(pattern=FILE_PATTERN)]
     sha256: str
@@ -27,38 +45,43 @@ class File(Frozen):
 
 
 class Backbone(Frozen):
-    """`source` describes the file, and `architecture` the first blocks of it that are used."""
+    """A stored backbone. `source` describes the file, and `architecture` the first blocks of it that are used."""
 
     source: ModelSource
     architecture: Architecture
     weights: File
 
     def first(self, blocks: int | None) -> Self:
-        """The same backbone, cut off after this many blocks if it has more."""
+        """Return the same backbone, cut off after this many blocks if it has more."""
         count = min(blocks or self.architecture.blocks, self.architecture.blocks)
         return self.replace(architecture=self.architecture.replace(blocks=count))
 
 
 class Structure(Frozen):
-    """`value` is its label in the family's maps. The training masks marked it by `data_colour`, or `data_value`.
-
-    One that `overlaps` shared voxels there with a structure that is neither around it nor inside it.
-    """
+    """A structure that an expert segments."""
 
     model_config = stored_as(single_component="single_piece", is_auxiliary="is_guide")
 
     name: str
     value: int
+    """The label value in the family's maps."""
     data_value: int
+    """The label value in the training masks."""
     single_component: bool
+    """Whether the structure was one connected component in the training masks."""
     data_colour: str | None = None
+    """The colour in the training masks, where they were coloured."""
     overlaps: bool = False
+    """Whether it shared voxels in the training masks with a structure that is neither around it nor inside it."""
     is_auxiliary: bool = False
+    """Whether it is an earlier expert's structure, which this expert segments only to search inside it."""
     prior: Prior | None = None
     is_labelled: bool = True
+    """Whether any training case labelled it."""
 
     @property
     def mark(self) -> int | str:
+        """The colour or the value that stood for the structure in the training masks."""
         return self.data_colour or self.data_value
 
 
@@ -68,20 +91,22 @@ class Range(Frozen):
 
 
 class Limits(Frozen):
-    """The scans that an expert takes for its own: those within the distance `threshold` of its supports.
-
-    A scan beyond the share `usual` of that distance is marked for review. `pooled_block` is set where the pooled
-    feature comes from an earlier block than the encoder's last. `hounsfield` and `colour` are set where all its scans
-    agreed on them, and `sizes_mm` is empty for 2D images.
-    """
+    """The limits within which an expert accepts a scan."""
 
     encoder: Backbone
+    """The network that gives the router's features."""
     threshold: PositiveFloat
+    """The expert accepts the scans within this distance of its support features."""
     hounsfield: bool | None
+    """Whether the training scans were in Hounsfield units. It is None if they differed."""
     colour: bool | None
+    """Whether the training scans were in colour. It is None if they differed."""
     sizes_mm: dict[Size, Range]
+    """The sizes of the training scans. It is empty for 2D images."""
     pooled_block: PositiveInt | None = None
+    """The block that gives the pooled feature, if that is not the encoder's last."""
     usual: float = 0.8
+    """A scan beyond this share of the threshold is marked for review."""
 
     @property
     def pooling_encoder(self) -> Backbone:
@@ -90,16 +115,16 @@ class Limits(Frozen):
 
 
 class Acceptance(Limits):
-    """To take a scan from an earlier family that accepts it, the expert has to be nearer by the factor `margin`.
-
-    With None, it never takes one.
-    """
+    """All that the router needs of an expert: its limits, its support features and its margin."""
 
     supports: File
     margin: Annotated[float, Field(ge=1)] | None = 1.0
+    """To take a scan that an earlier family accepts, the expert must be nearer by this factor. None means never."""
 
 
 class CurvePoint(Frozen):
+    """A point on the learning curve."""
+
     step: int
     seconds: float
     loss: float
@@ -107,10 +132,7 @@ class CurvePoint(Frozen):
 
 
 class Training(Frozen):
-    """How the expert came about. `validation_dice` is over `scored_cases` whole held-out scans.
-
-    They were scored after `scored_step` and trained on from there or, with None, scored at the end.
-    """
+    """The summary of the run that trained an expert."""
 
     release: str
     compute: str
@@ -122,33 +144,26 @@ class Training(Frozen):
     held_out_cases: int
     scored_cases: int
     validation_dice: dict[str, float]
+    """The Dice of each structure over `scored_cases` whole held-out scans."""
     curve: tuple[CurvePoint, ...]
     scored_step: int | None = None
+    """The step at which the held-out scans were scored, and then joined the training. None means at the end."""
 
 
 class Expert(Frozen):
-    """`parents` maps a structure to the one that it lies in; either may be an earlier expert's.
-
-    `hosts` has, for a structure that lies now in one earlier structure and now in another, all of those.
-    `auxiliaries` are earlier experts' structures that this one finds only to look inside them. With a gate in its
-    recipe, `stacks_on` are the experts with which it shares a pass. `prototypes` holds class means of its
-    decoder's features (1 + heads, examples, width), the background's first. Zeros fill the unused places.
-    `licence` has the terms under which it was imported. `doubtful` are the structures that it was not shown to have
-    learned.
-
-    A replacement that `succeeds` its expert takes over from it on all scans. Otherwise it takes over on those where
-    its distance, times `takeover_margin`, is the shorter one.
-    """
+    """An expert's record. Its tensors are in the files that the record names."""
 
     model_config = stored_as(auxiliaries="guides")
 
-    format: Literal[1, 2, 3, 4, 5] = 5
+    format: Format = FORMAT
     name: str
     family: str
     stacks_on: tuple[str, ...]
+    """The experts whose frozen LoRA updates lie under this one's or, with a gate, with which it shares a pass."""
     replaces: str | None
     structures: Annotated[tuple[Structure, ...], Field(min_length=1)]
     parents: dict[str, str]
+    """The structure in which each nested structure lies. Either of the two may be an earlier expert's."""
     recipe: Recipe
     plan: Plan
     backbone: Backbone
@@ -156,31 +171,48 @@ class Expert(Frozen):
     acceptance: Acceptance
     training: Training
     auxiliaries: tuple[Structure, ...] = ()
+    """The auxiliary labels: earlier experts' structures, which this one segments only to search inside them."""
     hosts: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """For a structure that may lie in any of several earlier structures, all of those."""
     prototypes: File | None = None
+    """Class means of the decoder's features (1 + heads, examples, width), background first, padded with zeros."""
     adaptation: Adaptation | None = None
     licence: str | None = None
+    """The terms under which the expert was imported."""
     doubtful: tuple[str, ...] = ()
+    """The structures that validation did not show to have been learned."""
     succeeds: bool = False
+    """Whether this replacement takes over from the expert that it `replaces` on all scans."""
     takeover_margin: PositiveFloat = 1.0
+    """Any other replacement takes over on the scans where its distance, times this factor, is the shorter one."""
 
     @property
     def heads(self) -> tuple[Structure, ...]:
-        """What its network puts out."""
+        """The structures for which the network has an output channel, in their order."""
         return *self.structures, *self.auxiliaries
 
     @property
+    def head_names(self) -> list[str]:
+        return [head.name for head in self.heads]
+
+    @property
+    def started_from(self) -> str | None:
+        """The expert from which this one was adapted, if any."""
+        return self.adaptation.started_from if self.adaptation else None
+
+    @property
     def learned(self) -> set[str]:
-        """The names of the structures that its training data labelled."""
+        """The names of the structures that the training data labelled."""
         return {structure.name for structure in self.structures if structure.is_labelled}
 
     @property
     def own_files(self) -> tuple[File, ...]:
+        """The expert's tensor files, without the backbones, which it may share."""
         return tuple(filter(None, (self.weights, self.acceptance.supports, self.prototypes)))
 
     @property
     def backbones(self) -> tuple[Backbone, Backbone]:
-        """Its own, and its router's encoder. Between them, they have all the blocks that their files hold."""
+        """The expert's backbone and its router's encoder. Between them, they use all the blocks in their files."""
         own, encoder = self.backbone, self.acceptance.encoder
         if own.source.blocks and own.source.replace(blocks=None) == encoder.source:
             # The router has the whole network in another file, so it does not use the last blocks of this one.
@@ -193,16 +225,16 @@ class Expert(Frozen):
 
 
 class Manifest(Frozen):
-    """`model.json`: the experts' records, oldest first."""
+    """The content of `model.json`, which lists the experts' records, oldest first."""
 
-    format: Literal[1, 2, 3, 4, 5] = 5
+    format: Format = FORMAT
     experts: tuple[File, ...] = ()
 
 
 def organ_priors(heads: Sequence[Structure], parents: Mapping[str, str]) -> dict[str, Prior]:
-    """The priors of the structures that lie in no other, and that nearly every case has at much the same size.
+    """Return the priors of the organs: outermost structures that nearly every case has, at much the same size.
 
-    One that is alone, and holds nothing, could be a lesion unless its size hardly varies.
+    A lone structure with nothing inside it could be a lesion, so it counts only if its size hardly varies.
     """
     names = {head.name for head in heads}
     found = {h.name: h.prior for h in heads if h.prior and h.prior.is_organ and parents.get(h.name) not in names}
@@ -211,8 +243,12 @@ def organ_priors(heads: Sequence[Structure], parents: Mapping[str, str]) -> dict
     }
 
 
+def structure_names(experts: Iterable[Expert]) -> set[str]:
+    return {structure.name for expert in experts for structure in expert.structures}
+
+
 def family_parents(family: Sequence[Expert]) -> dict[str, str]:
-    """The family's nesting. An expert only ever adds to it."""
+    """Return the family's label hierarchy. An expert only ever adds to it."""
     return {inner: outer for expert in family for inner, outer in expert.parents.items()}
 
 

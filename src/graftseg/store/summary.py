@@ -1,4 +1,4 @@
-"""What `info` reports."""
+"""The summary of a model that `info` reports."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from graftseg.store.records import family_hosts, family_parents
 
 
 def summarise(model: Snapshot) -> dict[str, Any]:
-    """The families, and each expert's whole record with the bytes of its own files."""
+    """Return the families, and each expert's whole record with the size in bytes of its own files."""
     families = {expert.family: model.family(expert.family) for expert in model.experts}
     return {
         "format": model.manifest.format,

@@ -1,4 +1,4 @@
-"""The record of one `predict` in its folder, kept so that a run that is killed loses only the scan in hand."""
+"""The state of one `predict` in its output folder. It is journalled, so a killed run loses only the current scan."""
 
 import itertools
 import os
@@ -8,21 +8,22 @@ from contextlib import suppress
 
 from graftseg.datasets.predictions import PREVIEWS, REPLACED
 from graftseg.outputs.files import Outputs
-from graftseg.outputs.manifest import MANIFEST, Manifest, Outcome, Step, writing_to
+from graftseg.outputs.manifest import MANIFEST, JournalEntry, Manifest, Outcome, writing_to
 from graftseg.outputs.volumes import VOLUMES, volumes_csv
 from graftseg.runtime.errors import DataError, GraftsegError
 from graftseg.runtime.files import PARTIAL, write_atomically
 
 
-class Ledger:
-    """Outputs go by their names in the folder. `earlier` are those of earlier runs that this one has not come to.
+class BatchState:
+    """Which outputs are finished, begun and pending, by their names in the folder.
 
-    Each member of a team has a copy of the leader's, with its own number as `member`.
+    `cases` are this run's outcomes. `earlier` are those of earlier runs that this one has not reached. Under torchrun,
+    each process has a copy of rank 0's state, with its own `rank`.
     """
 
     def __init__(self, outputs: Outputs) -> None:
         before = Manifest.read(outputs.folder)
-        self.outputs, self.has_manifest, self.member = outputs, before is not None, 0
+        self.outputs, self.has_manifest, self.rank = outputs, before is not None, 0
         before = before or Manifest(cases=())
         self.cases: list[Outcome] = []
         self.earlier, self._begun, self._volumes_sha256 = before.masks, set(before.begun), before.volumes_sha256
@@ -32,7 +33,7 @@ class Ledger:
         self._pending: dict[str, None] = {}
 
     def may_replace(self, name: str) -> bool:
-        """Only what `predict` itself wrote, and not once somebody has corrected it."""
+        """Return whether a name is free, or holds what `predict` wrote and nobody has corrected since."""
         if not self._exists(name) or name in self._begun:
             return True
         if name == MANIFEST:
@@ -40,19 +41,19 @@ class Ledger:
         return (name, self._checksum(name)) in self._checksums
 
     def is_edited(self, outcome: Outcome) -> bool:
-        """Whether somebody has corrected this outcome's mask. It then stays theirs until they remove it."""
+        """Return whether somebody has corrected this outcome's mask. Such a mask is kept until they remove it."""
         name = outcome.output
         if not name or not self._exists(name) or name in self._begun:
             return False
         return outcome.is_edited or self._checksum(name) not in (outcome.sha256, None)
 
     def corrected(self, name: str) -> Outcome | None:
-        """The earlier outcome under this name, if somebody has corrected its mask."""
+        """Return the earlier outcome under this name, if somebody has corrected its mask."""
         earlier = self.earlier.get(name)
         return earlier if earlier and self.is_edited(earlier) else None
 
     def finished(self, asked: Sequence[str], fingerprint: str | None) -> Outcome | None:
-        """The outcome of an earlier run that did the very same work, if the outputs that are `asked` are there."""
+        """Return the outcome of an earlier run that did the same work, if the outputs that are `asked` still exist."""
         name, *extras = asked
         earlier = self.earlier.get(name)
         if not (earlier and fingerprint and earlier.fingerprint == fingerprint):
@@ -62,10 +63,11 @@ class Ledger:
         return earlier if is_there and not any(map(self.may_replace, missing)) else None
 
     def _own_extras(self, outcome: Outcome) -> set[str]:
-        """A scan's masks in several formats have their extras under the same names. The last one written has them."""
+        """Return the extras that are still this outcome's. A scan's masks in several formats share their names."""
         return {name for name, sha256 in outcome.extras.items() if self._checksum(name) == sha256}
 
     def open(self, names: Iterable[str]) -> None:
+        """Record these outputs as pending, and remove the partial files of a run that was killed."""
         self._pending = dict.fromkeys(names)
         folders = (self.outputs.folder, self.outputs.folder / PREVIEWS) if self._begun else ()
         for partial in (path for folder in folders for path in folder.glob(f".*{PARTIAL}")):
@@ -74,7 +76,7 @@ class Ledger:
         self._write()
 
     def set_aside(self, outcomes: Sequence[Outcome]) -> str:
-        """Move these earlier outputs into a new folder, with a manifest of their own. Returns its name."""
+        """Move these earlier outputs into a new folder with a manifest of their own, and return its name."""
         folder = self.outputs.folder
         aside = next(name for number in itertools.count(1) if not self._exists(name := f"{REPLACED}/{number}"))
         Manifest(cases=tuple(outcomes)).write(folder / aside)
@@ -87,23 +89,23 @@ class Ledger:
         return aside
 
     def begin(self, name: str) -> None:
-        """From here on the output is ours, in whichever state a kill leaves it."""
+        """Record that an output is being written, so that the next run may replace whatever a kill leaves of it."""
         if not self.may_replace(name):
             raise DataError(f"{self.outputs.folder / name}: changed while `predict` ran, so it is kept. Move it away.")
         self._begun.add(name)
-        Step(name=name).append(self.outputs.folder, self.member)
+        JournalEntry(name=name).append(self.outputs.folder, self.rank)
 
     def finish(self, names: Sequence[str], outcome: Outcome) -> None:
-        """`names` are all that an input may have outputs under, its mask's first."""
+        """Journal an input's outcome, and remove its stale outputs. `names` are all that it may have, mask first."""
         earlier = self.earlier.get(names[0])
         for name in {names[0], *(self._own_extras(earlier) if earlier else ()), *self._begun.intersection(names)}:
             if name not in outcome.checksums and self._exists(name) and self.may_replace(name):
-                self.outputs.remove(name)  # it would pass for this run's
-        Step(name=names[0], outcome=outcome).append(self.outputs.folder, self.member)
+                self.outputs.remove(name)  # it would be mistaken for this run's
+        JournalEntry(name=names[0], outcome=outcome).append(self.outputs.folder, self.rank)
         self.note(names, outcome)
 
     def note(self, names: Sequence[str], outcome: Outcome) -> None:
-        """An input that is finished, by this member of a team or by another."""
+        """Count an input as finished, whichever process did the work."""
         self.cases.append(outcome)
         self.earlier.pop(names[0], None)
         self._begun.difference_update(names)
@@ -115,6 +117,7 @@ class Ledger:
         self.earlier = {name: update(each) if self.is_edited(each) else each for name, each in self.earlier.items()}
 
     def close(self) -> None:
+        """Write `volumes.csv` and the manifest."""
         folder = self.outputs.folder
         self.earlier = {name: outcome for name, outcome in self.earlier.items() if self._exists(name)}
         content, was_begun = volumes_csv([*self.cases, *self.earlier.values()]), VOLUMES in self._begun
@@ -127,7 +130,7 @@ class Ledger:
             self._volumes_sha256 = self.outputs.checksum(VOLUMES) if content else None
             self._begun.discard(VOLUMES)
         except DataError as error:
-            if not was_begun:  # it is as it was, and whoever has it open may yet save it
+            if not was_begun:  # the file is unchanged, and whoever has it open may yet save it
                 self._begun.discard(VOLUMES)
             raise GraftsegError(f"{error} The masks are kept: close it, or make room, and run again.") from error
         finally:
@@ -137,7 +140,7 @@ class Ledger:
         return os.path.exists(self.outputs.folder / name)  # noqa: PTH110 (never raises)
 
     def _checksum(self, name: str) -> str | None:
-        """None where it is missing, or cannot be read."""
+        """Return an output's checksum, or None if it is missing or cannot be read."""
         try:
             return self.outputs.checksum(name)
         except OSError:
