@@ -13,8 +13,9 @@ from PIL import Image
 from scipy import ndimage, special
 
 from graftseg import GraftsegError, Model
+from graftseg.inference.test_time_augmentation import tta_transforms
 from graftseg.metrics import dice
-from graftseg.sharing.validation import trial
+from graftseg.sharing.validation import cpu_cache
 from graftseg.store.folder import Snapshot
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,7 +25,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def segment(graph, scan):
-    """The label map of a picture or a NIfTI volume of one channel, shaped as the file has it."""
+    """The label map of a 2D image or a NIfTI volume of one channel, shaped as the file has it."""
     plan, options = json.loads(Path(f"{graph}.json").read_text()), onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(graph, options)
@@ -50,9 +51,9 @@ def _labels(session, plan, pixels, size, gap):
 
     def run(indices, crop=(0, 0, height, width), zoom=1):
         top, left, bottom, right = crop
-        shown = np.clip(np.add.outer(indices, [round(mm / gap) for mm in plan["context_mm"]]), 0, count - 1)
+        context = np.clip(np.add.outer(indices, [round(mm / gap) for mm in plan["context_mm"]]), 0, count - 1)
         size = bottom - top, right - left
-        images = slices[:, shown, top:bottom, left:right].swapaxes(0, 1).reshape(len(indices), -1, *size)
+        images = slices[:, context, top:bottom, left:right].swapaxes(0, 1).reshape(len(indices), -1, *size)
         images = _resized(images, [max(1, round(side * zoom / 16)) * 16 for side in size])
         box = np.divide(crop, (height, width, height, width), dtype=np.float32)
         probabilities = session.run(None, {"images": images, "box": box})[0]
@@ -62,9 +63,9 @@ def _labels(session, plan, pixels, size, gap):
     crops = dict.fromkeys(range(count), (0, 0, height, width))
     if plan["locating"]:
         n = min(max(round(plan["locating"]["gap_mm"] / gap), 1), count)
-        looks = (run([index], zoom=plan["locating"]["zoom"])[0] for index in range(n // 2, count, n))
-        first = _cleaned(np.stack([_heads(probabilities, plan) for probabilities in looks]), plan)
-        crops = _located(first, n, count, plan) or crops
+        coarse = (run([index], zoom=plan["locating"]["zoom"])[0] for index in range(n // 2, count, n))
+        first = _cleaned(np.stack([_heads(probabilities, plan) for probabilities in coarse]), plan)
+        crops = _region_of_interest(first, n, count, plan) or crops
         if plan["levelled_by"] and (organ := _members(first, [plan["levelled_by"]], plan)).any():
             slices -= np.median(slices[:, n // 2 :: n][:, organ], 1)[:, None, None, None]
 
@@ -110,7 +111,7 @@ def _normalised(pixels, window, size):
 
 
 def _heads(probabilities, plan):
-    """0, or 1 + the place of the head that wins."""
+    """0, or 1 + the index of the head that wins."""
     ranks, outermost = (np.array([head[key] for head in plan["heads"]]) for key in ("rank", "outermost"))
     scores = probabilities + ranks[:, None, None] * (probabilities > plan["threshold"])
     return (scores.argmax(0) + 1) * (
@@ -124,16 +125,16 @@ def _members(heads, names, plan):
 
 
 def _cleaned(heads, plan):
-    places = {head["name"]: place for place, head in enumerate(plan["heads"], 1)}
+    indices = {head["name"]: index for index, head in enumerate(plan["heads"], 1)}
     for head in sorted((h for h in plan["heads"] if h["single_piece"]), key=lambda head: -len(head["inside"])):
-        pieces, _ = ndimage.label(_members(heads, [head["name"]], plan), np.ones((3, 3, 3)))
-        sizes = np.bincount(pieces.ravel())[1:]
-        false_positives = np.append(False, sizes < sizes.max(initial=0) / 2)[pieces]
-        heads[false_positives] = places[head["inside"][0]] if head["inside"] else 0
+        components, _ = ndimage.label(_members(heads, [head["name"]], plan), np.ones((3, 3, 3)))
+        sizes = np.bincount(components.ravel())[1:]
+        false_positives = np.append(False, sizes < sizes.max(initial=0) / 2)[components]
+        heads[false_positives] = indices[head["inside"][0]] if head["inside"] else 0
     return heads
 
 
-def _located(first, n, count, plan):
+def _region_of_interest(first, n, count, plan):
     roi = plan["locating"]
     if not all(_members(first, [name], plan).any() for name in roi["frame"]):
         return None
@@ -152,15 +153,14 @@ def _located(first, n, count, plan):
         return dict.fromkeys(range(count), widened(box))
     crops, low, high = {}, box[0].start, box[0].stop - 1
     for index in range(max(n // 2 + (low - 2) * n + 1, 0), min(n // 2 + (high + 2) * n, count)):
-        place = min(max(index // n, low), high)
-        near = ndimage.find_objects((first[max(place - 1, 0) : place + 2] > 0).astype(np.uint8))
+        nearest = min(max(index // n, low), high)
+        near = ndimage.find_objects((first[max(nearest - 1, 0) : nearest + 2] > 0).astype(np.uint8))
         crops[index] = widened(near[0] if near else box)
     return crops
 
 
-def _assert_same_mask(model, expert, scan, folder):
-    model.export(expert, folder / "expert.onnx", format="onnx")
-    ours, theirs = model.predict(scan, expert=expert), segment(folder / "expert.onnx", scan)
+def _assert_same_mask(folder, expert, scan, onnx_file):
+    ours, theirs = Model(folder, device="cpu").predict(scan, expert=expert), segment(onnx_file(folder, expert), scan)
     for value in ours.labels:
         assert (ours.mask == value).any() and dice(theirs == value, ours.mask == value) >= 99
 
@@ -170,27 +170,27 @@ def in_float32(monkeypatch):
     monkeypatch.setattr("torch.cpu.get_capabilities", dict)  # the masks are too small to bear bf16's rounding
 
 
-def test_onnx_runtime_alone_gives_a_default_experts_mask(heart_model, heart_scan, tmp_path):
-    _assert_same_mask(Model(heart_model.folder, device="cpu"), "heart", heart_scan, tmp_path)
-    assert b"graftseg/" not in (tmp_path / "expert.onnx").read_bytes()  # no path of this machine
+def test_onnx_runtime_alone_gives_a_default_experts_mask(heart_model, heart_scan, onnx_file):
+    _assert_same_mask(heart_model.folder, "heart", heart_scan, onnx_file)
+    assert b"graftseg/" not in onnx_file(heart_model.folder, "heart").read_bytes()  # no path of this machine
 
 
 @pytest.mark.parametrize(
     ("number", "expert", "scan"),
     [
-        pytest.param(1, "mole", "mole.png", id="a mirrored picture"),
+        pytest.param(1, "mole", "mole.png", id="a mirrored 2D image"),
         pytest.param(2, "liver", "liver.nii.gz", id="a smoothed volume"),
-        pytest.param(2, "tumour", "liver.nii.gz", id="stacked, guided and located"),
+        pytest.param(2, "tumour", "liver.nii.gz", id="stacked, with an auxiliary label and a region of interest"),
         pytest.param(3, "mole", "mole.jpg", id="the paper's cycle"),
-        pytest.param(4, "liver", "liver.nii.gz", id="a coarse look, and a shared backbone"),
+        pytest.param(4, "liver", "liver.nii.gz", id="a coarse pass, and a shared backbone"),
     ],
 )
-def test_onnx_runtime_alone_gives_our_mask(number, expert, scan, tmp_path):
+def test_onnx_runtime_alone_gives_our_mask(number, expert, scan, onnx_file):
     fixture = FIXTURES / f"format-{number}"
-    _assert_same_mask(Model(fixture / "model", device="cpu"), expert, fixture / "scans" / scan, tmp_path)
+    _assert_same_mask(fixture / "model", expert, fixture / "scans" / scan, onnx_file)
 
 
-def test_onnx_runtime_alone_gives_our_mask_of_slices_that_need_tiles(tmp_path):
+def test_onnx_runtime_alone_gives_our_mask_of_slices_that_need_tiles(onnx_file, tmp_path):
     fixture = FIXTURES / "format-4"
     liver, pixel_mm = (
         nib.load(fixture / "scans/liver.nii.gz"),
@@ -198,17 +198,16 @@ def test_onnx_runtime_alone_gives_our_mask_of_slices_that_need_tiles(tmp_path):
     )
     copies = int(448 * pixel_mm / (liver.shape[0] * liver.header.get_zooms()[0])) + 1
     nib.save(nib.Nifti1Image(np.tile(liver.get_fdata(), (copies, 1, 1)), liver.affine), tmp_path / "wide.nii")
-    _assert_same_mask(Model(fixture / "model", device="cpu"), "liver", tmp_path / "wide.nii", tmp_path)
+    _assert_same_mask(fixture / "model", "liver", tmp_path / "wide.nii", onnx_file)
 
 
 @pytest.fixture(scope="module")
-def mirrored(tmp_path_factory):
-    """A mirroring expert's graph, its own network, and its view."""
-    model, path = Snapshot.open(FIXTURES / "format-1/model"), tmp_path_factory.mktemp("onnx") / "a.onnx"
-    Model(model.folder).export("mole", path, format="onnx")
-    with trial(model) as cache:
+def mirrored(onnx_file):
+    """A mirroring expert's graph, its own network, and its plan."""
+    model = Snapshot.open(FIXTURES / "format-1/model")
+    with cpu_cache(model) as cache:
         network = cache.network(expert := model.expert("mole"))
-    return onnxruntime.InferenceSession(path), network, expert.plan.preprocessing
+    return onnxruntime.InferenceSession(onnx_file(model.folder, "mole")), network, expert.plan
 
 
 def test_the_graph_takes_any_batch_and_size(mirrored):
@@ -220,12 +219,12 @@ def test_the_graph_takes_any_batch_and_size(mirrored):
 
 @pytest.mark.parametrize("tokens", [(28, 2), (29, 2), (2, 49), (31, 33)])
 def test_the_graph_cuts_a_large_slice_into_the_tiles_that_we_do(tokens, mirrored):
-    session, network, preprocessing = mirrored
+    session, network, plan = mirrored
     height, width = (16 * count for count in tokens)
     images = np.random.default_rng(0).normal(size=(1, 3, height, width)).astype(np.float32)
     window, whole = (slice(16, 16 + height), slice(0, width)), (height + 48, width + 16)
     with torch.no_grad():
-        logits = [look.logits(network, torch.from_numpy(images), window, whole) for look in usual_looks(preprocessing)]
+        logits = [each.logits(network, torch.from_numpy(images), window, whole) for each in tta_transforms(plan)]
     box = np.divide((16, 0, 16 + height, width), (*whole, *whole), dtype=np.float32)
     theirs = session.run(None, {"images": images, "box": box})[0]
     assert np.allclose(special.logit(theirs), torch.stack(logits).mean(0), atol=1e-3)

@@ -1,4 +1,4 @@
-"""Experts travel, and leave. Most cases use the stored models, whose small networks take no time.
+"""Exporting, importing and forgetting experts. Most cases use the stored models, whose small networks take no time.
 
 `fixtures/graft-1` holds the expert `tumour` of `format-2`, as a release exported it. It is never made again.
 """
@@ -94,7 +94,7 @@ def extend(model, path, extends):
         return import_file(path, None, writer, Progress(quiet=True), extends)
 
 
-def test_a_default_expert_travels_in_5_mb_and_gives_the_masks_that_it_gave(heart_model, heart_scan, away, exported):
+def test_a_default_expert_exports_to_5_mb_and_gives_the_masks_that_it_gave(heart_model, heart_scan, away, exported):
     path = exported(heart_model, "heart")
     assert path.stat().st_size <= 5e6
     assert b"heart_100" not in path.read_bytes() and str(heart_model.folder.parent).encode() not in path.read_bytes()
@@ -131,7 +131,7 @@ def test_the_backbone_comes_from_the_model_if_it_can_and_is_checked_if_not(
         (3, "mole", "mole.jpg", ("mole",)),
     ],
 )
-def test_an_expert_of_every_format_routes_and_draws_as_at_home(number, name, scan, added, away, exported):
+def test_an_expert_of_every_format_routes_and_segments_as_before_its_export(number, name, scan, added, away, exported):
     scan = FIXTURES / f"format-{number}/scans" / scan
     assert away.import_expert(exported(number, name)).added == added
     here, home = away.predict(scan), stored(number).predict(scan)
@@ -168,7 +168,7 @@ def test_an_expert_joins_the_dependency_that_came_before_it(away, exported):
     assert np.array_equal(away.predict(HEART).mask, stored(1).predict(HEART).mask)
 
 
-def test_a_newcomer_never_enters_an_old_gate(away, exported):
+def test_an_imported_expert_never_joins_an_old_gate(away, exported):
     away.import_expert(exported(2, "left"))
     before = away.predict(GATED_HEART).mask
     assert away.import_expert(exported(2, "right")).added == ("left-2", "right")
@@ -210,7 +210,7 @@ def test_joining_a_family_takes_its_spelling_and_a_free_label_and_keeps_its_voxe
 
 def test_joining_is_refused_where_it_would_change_the_familys_maps(copy, exported):
     model = copy(1)
-    with pytest.raises(GraftsegError, match="cannot join family 'heart', since it takes colour pictures"):
+    with pytest.raises(GraftsegError, match="cannot join family 'heart', since it takes colour 2D images"):
         extend(model, exported(3, "mole"), "heart")
     with pytest.raises(GraftsegError, match="it has 'heart' inside 'cavity'"):
         extend(model, variant(exported(1, "heart"), parents={"heart": "cavity"}), "heart")
@@ -240,23 +240,32 @@ def _last(change):
         ({"record": {"format": 99}}, "Upgrade graftseg"),
         ({"record": {"weights.path": "../model.json"}}, "weights.path"),
         ({"record": {"weights.size": 2**30}}, "over the limit"),
-        ({"record": {"backbone.architecture.blocks": 10**9}}, "too many layers"),
+        (
+            {"record": {"backbone.architecture.blocks": 10**9}},
+            "architecture.blocks': Input should be less than or equal to 64",
+        ),
+        ({"record": {"format": 0}}, "format': Input should be greater than or equal to 1"),
+        ({"record": {"structures": []}}, "structures': Tuple should have at least 1 item"),
+        ({"record": {"training.validation_dice": {"\x1b[2J": 1}}}, "control characters"),
         ({"record": {"name": " "}}, "cannot name an expert"),
         ({"record": {"licence": "\x1b[2J"}}, "control characters"),
         ({"record": {"stacks_on": ["ct"]}}, "not before it"),
         ({"record": {"replaces": "ct"}}, "not before it"),
         ({"record": {"parents": {"mole": "mole"}}}, "inside itself"),
         ({"record": {"structures.0.value": 0}}, "label values"),
-        ({"record": {"acceptance.threshold": 0}}, "no possible scan"),
+        ({"record": {"acceptance.threshold": 0}}, "acceptance.threshold': Input should be greater than 0"),
         ({"record": {"acceptance.threshold": 1e9}}, "every scan"),
-        ({"record": {"plan.view.locating": {"gap_mm": 9, "window_px": 32, "zoom": 1e7}}}, "impossible view"),
-        ({"record": {"plan.view.side_px": 1e9}}, "impossible view"),
+        (
+            {"record": {"plan.view.locating": {"gap_mm": 9, "window_px": 32, "zoom": 1e7}}},
+            "zoom': Input should be less",
+        ),
+        ({"record": {"plan.view.side_px": 1e9}}, "side_px': Input should be less than or equal to 8192"),
         ({"record": {"backbone.architecture.heads": 7}}, "two shapes|not the one"),
         ({"record": {"recipe.decoder.widths": [10**6] * 4}}, "of shape"),
-        ({"weights": {"colours": None}}, "colours is missing"),
+        ({"weights": {"colours": None}}, "channel_projection is missing"),
         ({"weights": {"extra": torch.zeros(1)}}, "extra is unexpected"),
-        ({"weights": {"colours": torch.zeros(3, 4)}}, "colours is .* of shape"),
-        ({"weights": {"colours": torch.full((3, 3), torch.nan)}}, "colours is not finite"),
+        ({"weights": {"colours": torch.zeros(3, 4)}}, "channel_projection is .* of shape"),
+        ({"weights": {"colours": torch.full((3, 3), torch.nan)}}, "channel_projection is not finite"),
         ({"weights": {"decoder.downs.0.norm.running_var": torch.full((8,), -1.0)}}, "output is not finite"),
     ],
 )
@@ -309,8 +318,8 @@ def test_forgetting_names_those_that_depend_on_it(copy, contents):
             model.forget(name)
     assert contents(model.folder) == before
     liver, tumour = list(records(model).values())[:2]
-    only_guided = tumour.replace(stacks_on=())
-    assert dependencies(only_guided, [liver, only_guided]) == [liver]
+    only_auxiliary = tumour.replace(stacks_on=())
+    assert dependencies(only_auxiliary, [liver, only_auxiliary]) == [liver]
 
 
 def test_forgetting_names_those_that_started_from_it_and_leaves_their_masks(copy):
@@ -374,7 +383,7 @@ def test_the_manuals_commands_succeed(tmp_path, monkeypatch, capsys):
             main()
         assert stopped.value.code == 0, line
     printed = capsys.readouterr().out
-    assert printed.count("licence: CC-BY-4.0") == 2 and "founds family 'heart'" in printed and "Forgot" in printed
+    assert printed.count("licence: CC-BY-4.0") == 2 and "starts family 'heart'" in printed and "Forgot" in printed
     assert (tmp_path / "heart.onnx.json").is_file()
 
 

@@ -1,4 +1,4 @@
-"""Experts on the move: out to a file, in from one, or gone for good."""
+"""Exporting an expert to a file, importing one, and forgetting one."""
 
 from graftseg.sharing.exporting import export
 from graftseg.sharing.forgetting import Forgotten, forget

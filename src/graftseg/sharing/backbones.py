@@ -1,4 +1,4 @@
-"""The backbones under imported experts: the model's own, those in the file, or fetched as `learn` fetches them."""
+"""Finding the backbones of imported experts: in the model, in the file, or on the hub as `learn` does."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,12 +18,12 @@ from graftseg.store.writing import Writer
 _HUB_NAME = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 
-def grounded(experts: Sequence[Expert], graft: Graft, writer: Writer, progress: Progress) -> list[Expert]:
-    """The experts, on backbones that the model has or that are now staged."""
+def resolve_backbones(experts: Sequence[Expert], graft: Graft, writer: Writer, progress: Progress) -> list[Expert]:
+    """Return the experts with backbones that the model has already, or that are now staged."""
     wanted, needed = _whole(graft.index.experts), _whole(experts)
     found = {file: _obtain(wanted[file], graft, writer, progress) for file in needed}
 
-    def here(backbone: Backbone) -> Backbone:
+    def resolved(backbone: Backbone) -> Backbone:
         whole = found[backbone.weights]
         if not _is_start_of(backbone, whole):
             raise damaged(graft.path, f"it gives two shapes for the backbone {whole.source.name}")
@@ -31,15 +31,15 @@ def grounded(experts: Sequence[Expert], graft: Graft, writer: Writer, progress: 
 
     return [
         expert.replace(
-            backbone=here(expert.backbone),
-            acceptance=expert.acceptance.replace(encoder=here(expert.acceptance.encoder)),
+            backbone=resolved(expert.backbone),
+            acceptance=expert.acceptance.replace(encoder=resolved(expert.acceptance.encoder)),
         )
         for expert in experts
     ]
 
 
 def _whole(experts: Iterable[Expert]) -> dict[File, Backbone]:
-    """For each backbone file, the record that uses all of its blocks."""
+    """Return, for each backbone file, the record that uses all of its blocks."""
     records = (backbone for expert in experts for backbone in expert.backbones)
     return {each.weights: each for each in sorted(records, key=lambda each: each.architecture.blocks)}
 
@@ -50,7 +50,7 @@ def _is_start_of(part: Backbone, whole: Backbone) -> bool:
 
 
 def _obtain(wanted: Backbone, graft: Graft, writer: Writer, progress: Progress) -> Backbone:
-    """It is known by its tensors, so one that came from a folder serves for the same one on the hub."""
+    """Find a backbone by the checksum of its tensors, so that a copy from a folder serves for the one on the hub."""
     model, source, shape = writer.model, wanted.source, wanted.architecture
 
     def is_wanted(pretrained: Pretrained) -> bool:

@@ -1,13 +1,13 @@
 """An expert's card: what it segments, on which scans, how well, on what, and under which terms."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from graftseg.store.records import Expert
 
 
-def card(expert: Expert, others: Sequence[Expert] = ()) -> dict[str, Any]:
-    """As values that JSON can hold. `others` travel with it."""
+def card(*experts: Expert) -> dict[str, Any]:
+    """Return the last expert's card, as values that JSON can hold. The experts before it are its dependencies."""
+    *dependencies, expert = experts
     training, adaptation, source = expert.training, expert.adaptation, expert.backbone.source
     return {
         "name": expert.name,
@@ -31,12 +31,12 @@ def card(expert: Expert, others: Sequence[Expert] = ()) -> dict[str, Any]:
         "backbone": {"name": source.name, "revision": source.revision, "blocks": expert.backbone.architecture.blocks},
         "release": training.release,
         "licence": expert.licence,
-        "depends_on": [card(other) for other in others],
+        "depends_on": [card(other) for other in dependencies],
     }
 
 
 def modality(expert: Expert) -> str:
-    """As far as its scans' values showed it. Their tags are never kept."""
+    """Describe an expert's scans, as far as their pixel values showed. Their tags are never stored."""
     if expert.plan.preprocessing.is_2d:
-        return {True: "colour pictures", False: "grey pictures", None: "pictures"}[expert.acceptance.colour]
+        return {True: "colour 2D images", False: "grey 2D images", None: "2D images"}[expert.acceptance.colour]
     return {True: "CT volumes", False: "volumes other than CT", None: "volumes"}[expert.acceptance.hounsfield]

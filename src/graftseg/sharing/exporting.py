@@ -1,4 +1,4 @@
-"""`export`: one expert to a file, for another model or for ONNX Runtime."""
+"""`export` writes one expert to a file, for another model or for ONNX Runtime."""
 
 import json
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from graftseg.store.records import Expert
 
 
 def export(model: Snapshot, name: str, out: Path, form: str = "graft", licence: str | None = None) -> dict[str, Any]:
-    """Returns the card, with the bytes of each file that was written under "files"."""
+    """Write the expert to `out`, and return its card. Its key "files" has the size in bytes of each written file."""
     if form not in ("graft", "onnx"):
         raise GraftsegError(f"--format is '{form}'. Choose graft or onnx.")
     if form == "graft" and out.suffix.lower() == ".onnx":
@@ -23,21 +23,21 @@ def export(model: Snapshot, name: str, out: Path, form: str = "graft", licence: 
     if out.is_dir() or out.resolve().is_relative_to(model.folder.resolve()):
         raise GraftsegError(f"{out}: a folder, or inside the model. Name a file elsewhere with --out.")
     experts = _licensed(with_dependencies(model.expert(name), model.experts), licence)
-    described = card(experts[-1], experts[:-1])
+    expert, described = experts[-1], card(*experts)
     if form == "graft":
-        _refuse_overwriting(out, experts[-1], exported_weights)
+        _refuse_overwriting(out, expert, exported_weights)
         files = {out: pack(experts, model)}
     else:
         from graftseg.sharing.onnx.graph import check_exportable, graph, graph_weights
         from graftseg.sharing.onnx.steps import described_weights, steps
 
-        beside = out.with_name(f"{out.name}.json")
-        check_exportable(experts[-1])
-        _refuse_overwriting(out, experts[-1], graph_weights)
-        _refuse_overwriting(beside, experts[-1], described_weights)
+        steps_file = out.with_name(f"{out.name}.json")
+        check_exportable(expert)
+        _refuse_overwriting(out, expert, graph_weights)
+        _refuse_overwriting(steps_file, expert, described_weights)
         files = {
             out: graph(model.expert(name), model),
-            beside: json.dumps(steps(experts[-1]) | {"card": described}, indent=1).encode(),
+            steps_file: json.dumps(steps(expert) | {"card": described}, indent=1).encode(),
         }
     for path, content in files.items():
         write_atomically(content, path)
@@ -45,7 +45,7 @@ def export(model: Snapshot, name: str, out: Path, form: str = "graft", licence: 
 
 
 def _refuse_overwriting(path: Path, expert: Expert, weights_in: Callable[[Path], object]) -> None:
-    """An expert is known by its weights, since two hospitals may each have a 'heart'."""
+    """Allow only an earlier export of the same weights to be replaced. Two hospitals may each have a 'heart'."""
     if not is_replaceable(path, lambda: weights_in(path) == expert.weights.sha256):
         raise GraftsegError(
             f"{path}: this file would be overwritten, and it is no export of this expert '{expert.name}'. "
@@ -54,12 +54,13 @@ def _refuse_overwriting(path: Path, expert: Expert, weights_in: Callable[[Path],
 
 
 def _licensed(experts: list[Expert], licence: str | None) -> list[Expert]:
-    """An expert that was imported keeps the terms that it came with."""
+    """Give `licence` to the experts that have none. An imported expert keeps the terms that it came with."""
     if licence and not licence.isprintable():
         raise GraftsegError(f"--licence is {licence!r}. Give one line, such as CC-BY-4.0 or the address of the terms.")
-    if licence and experts[-1].licence not in (None, licence):
+    exported = experts[-1]
+    if licence and exported.licence not in (None, licence):
         raise GraftsegError(
-            f"'{experts[-1].name}' was imported under the licence '{experts[-1].licence}', which stays on its card. "
+            f"'{exported.name}' was imported under the licence '{exported.licence}', which stays on its card. "
             "Leave --licence out."
         )
     return [expert.replace(licence=expert.licence or licence or None) for expert in experts]

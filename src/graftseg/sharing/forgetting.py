@@ -1,18 +1,23 @@
-"""`forget`: an expert and its files leave the model."""
+"""`forget` removes an expert and its files from the model."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from graftseg.runtime.errors import GraftsegError
-from graftseg.sharing.lineage import dependencies, heirs, without
+from graftseg.sharing.lineage import dependencies, descendants, without
+from graftseg.store.records import structure_names
 from graftseg.store.writing import Writer
 
 
 @dataclass(frozen=True)
 class Forgotten:
-    """`heirs` started from its weights, and so keep some of what it learned. `notes` say what else has changed.
+    """What `Model.forget` did.
 
-    `undeleted` are its files that the system would not remove. The model no longer uses them.
+    Attributes:
+        name: The expert that was removed.
+        heirs: The experts that started from its weights, and so keep some of what it learned.
+        notes: Sentences that say what else has changed.
+        undeleted: Its files that the system would not remove. The model no longer uses them.
     """
 
     name: str
@@ -22,24 +27,24 @@ class Forgotten:
 
 
 def forget(name: str, writer: Writer) -> Forgotten:
+    """Remove the expert called `name` from the writer's model, unless others depend on it."""
     model = writer.model
-    gone, experts = model.expert(name), model.experts
-    if dependants := [f"'{each.name}'" for each in experts if gone in dependencies(each, experts)]:
+    removed, experts = model.expert(name), model.experts
+    if dependants := [f"'{each.name}'" for each in experts if removed in dependencies(each, experts)]:
         raise GraftsegError(
-            f"{model.folder}: '{gone.name}' cannot be forgotten, since others stack on it or are guided by it. "
-            f"Forget these first, in this order: {', '.join(dependants[::-1])}."
+            f"{model.folder}: '{removed.name}' cannot be forgotten, since others stack on it or use its structures as "
+            f"auxiliary labels. Forget these first, in this order: {', '.join(dependants[::-1])}."
         )
-    kept = without(gone, experts)
-    relatives = [each for each in model.family(gone.family) if each is not gone]
-    drawn = {s.name for each in relatives for s in each.structures}
+    kept = without(removed, experts)
+    relatives = [each for each in model.family(removed.family) if each is not removed]
     notes = []
-    if any(each.name == gone.replaces for each in relatives):
-        notes.append(f"It no longer takes scans over from '{gone.replaces}'.")
+    if any(each.name == removed.replaces for each in relatives):
+        notes.append(f"It no longer takes scans over from '{removed.replaces}'.")
     if not relatives:
-        notes.append(f"Family '{gone.family}' has gone with it." + ("" if kept else " The model is now empty."))
-    elif lost := [s.name for s in gone.structures if s.name not in drawn]:
-        notes.append(f"Its family no longer draws {', '.join(lost)}.")
-    if relatives and relatives[0].name != gone.family:
-        notes.append(f"Family '{gone.family}' is now called '{relatives[0].name}', after its oldest expert.")
+        notes.append(f"Family '{removed.family}' was removed too." + ("" if kept else " The model is now empty."))
+    elif lost := [s.name for s in removed.structures if s.name not in structure_names(relatives)]:
+        notes.append(f"Its family no longer segments {', '.join(lost)}.")
+    if relatives and relatives[0].name != removed.family:
+        notes.append(f"Family '{removed.family}' is now called '{relatives[0].name}', after its oldest expert.")
     undeleted = writer.keep_only(kept)
-    return Forgotten(gone.name, tuple(each.name for each in heirs(gone, experts)), tuple(notes), tuple(undeleted))
+    return Forgotten(removed.name, descendants(removed, experts), tuple(notes), tuple(undeleted))

@@ -1,6 +1,6 @@
-"""The file in which experts travel: an uncompressed zip of `graft.json` and safetensors. Nothing in it is run.
+"""The `.graft` file: an uncompressed zip of `graft.json` and safetensors. Nothing in it is run as code.
 
-Every later release has to open what an earlier one wrote, so the rules of `store.records` hold here too.
+Every later release has to open what an earlier one wrote, so the rules in `store/records.py` hold here too.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.card import card
 from graftseg.store import records
 from graftseg.store.folder import Snapshot
-from graftseg.store.migration import NewerFormatError, migrate_record
+from graftseg.store.migration import NewerFormatError, checked_format, migrate_record
 from graftseg.store.records import Expert, File
 
 FORMAT = 1
@@ -33,20 +33,20 @@ _MAX_EXPERTS = 256
 
 
 class Index(Frozen):
-    """`experts` are oldest first, and the last is the one that was exported.
-
-    `fingerprints` are the backbones', by their paths. `card` is for people: importing makes it anew from the records.
-    """
+    """The content of `graft.json`."""
 
     format: Literal[1] = 1
     card: dict[str, Any]
+    """The card is only for people to read. `import` makes a new one from the records."""
     fingerprints: dict[str, str]
+    """The `tensor_checksum` of each backbone, by its path."""
     experts: Annotated[tuple[Expert, ...], Field(min_length=1, max_length=_MAX_EXPERTS)]
+    """The records, oldest first. The last is the expert that was exported."""
 
 
 @dataclass(frozen=True)
 class Graft:
-    """A file as it was read. `contents` have passed their checksums."""
+    """A `.graft` file that has been read. Its `contents` have passed their checksums."""
 
     path: Path
     index: Index
@@ -58,7 +58,7 @@ def damaged(path: Path, cause: str) -> GraftsegError:
 
 
 def tensor_checksum(tensors: Mapping[str, NDArray[Any]]) -> str:
-    """A checksum of the tensors themselves, which a new release of safetensors cannot change."""
+    """Return a checksum of the tensors themselves, which a new release of safetensors cannot change."""
     digest = hashlib.sha256()
     for name, values in sorted(tensors.items()):
         digest.update(f"{name} {values.dtype.name} {' '.join(map(str, values.shape))}\n".encode())
@@ -66,30 +66,31 @@ def tensor_checksum(tensors: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()
 
 
-def _carried(experts: Sequence[Expert]) -> list[File]:
-    """A backbone from the hub is fetched again. One from a folder cannot be, so it travels."""
+def _included_files(experts: Sequence[Expert]) -> list[File]:
+    """List the files in the archive. A backbone is among them only if it cannot be fetched from the hub."""
     own = (file for expert in experts for file in expert.own_files)
     backbones = (each.weights for expert in experts for each in expert.backbones if not each.source.revision)
     return list(dict.fromkeys((*own, *backbones)))
 
 
 def pack(experts: Sequence[Expert], model: Snapshot) -> bytes:
+    """Return the `.graft` file of these experts, the last of which is the one that is exported."""
     backbones = dict.fromkeys(each.weights for expert in experts for each in expert.backbones)
     index = Index(
-        card=card(experts[-1], experts[:-1]),
+        card=card(*experts),
         fingerprints={file.path: tensor_checksum(load(model.read(file))) for file in backbones},
         experts=tuple(expert.replace(format=records.FORMAT) for expert in experts),
     )
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         # A bare ZipInfo has a fixed date, so that one expert always gives the same bytes.
         archive.writestr(zipfile.ZipInfo(INDEX), index.model_dump_json(indent=1))
-        for file in _carried(experts):
+        for file in _included_files(experts):
             archive.writestr(zipfile.ZipInfo(file.path), model.read(file))
     return packed.getvalue()
 
 
 def unpack(path: Path) -> Graft:
-    """Every size is checked before anything is read."""
+    """Read a `.graft` file. Every size is checked before anything is read."""
     try:
         if not path.is_file():
             raise GraftsegError(f"{path}: no such file. Give one that `graftseg export` wrote.")
@@ -105,7 +106,7 @@ def unpack(path: Path) -> Graft:
             index = _parse(archive.read(INDEX), path)
             if any(sum(file.size for file in expert.own_files) > MAX_EXPERT_BYTES for expert in index.experts):
                 raise damaged(path, f"an expert in it is over the limit of {MAX_EXPERT_BYTES:,} bytes")
-            files = _carried(index.experts)
+            files = _included_files(index.experts)
             if odd := sizes.items() ^ {(file.path, file.size) for file in files}:
                 raise damaged(path, f"{min(odd)[0]!r} is missing, unexpected or of the wrong size")
             contents = {file: archive.read(file.path) for file in files}
@@ -120,7 +121,7 @@ def unpack(path: Path) -> Graft:
 
 
 def exported_weights(path: Path) -> str | None:
-    """The checksum of the weights of the expert in a file. None if it is no whole export."""
+    """Return the checksum of the exported expert's weights, or None if the file is not a complete export."""
     try:
         return unpack(path).index.experts[-1].weights.sha256
     except GraftsegError:
@@ -129,12 +130,10 @@ def exported_weights(path: Path) -> str | None:
 
 def _parse(content: bytes, path: Path) -> Index:
     try:
-        fields = json.loads(content)
-        if fields["format"] > FORMAT:
-            raise NewerFormatError(fields["format"])
+        fields = checked_format(json.loads(content), FORMAT)
         return Index.model_validate(fields | {"experts": [*map(migrate_record, fields["experts"])]})
     except NewerFormatError as error:
-        raise GraftsegError(f"{path}: its format is newer than this release reads. Upgrade graftseg.") from error
+        raise GraftsegError(f"{path}: {error}") from error
     except ValidationError as error:
         fault = error.errors()[0]
         raise damaged(path, f"{'.'.join(map(str, fault['loc']))!r}: {fault['msg']}") from error

@@ -1,4 +1,8 @@
-"""A stranger's experts are checked before they enter. The router asks each about every scan, so one fault stops all."""
+"""Checking imported experts before they are stored. The router asks each about every scan, so one fault stops all.
+
+The schemas in `store/records.py` and `config/` check single fields. The checks here relate several fields, or are
+stricter than `learn` is, and so must not keep a stored model from opening.
+"""
 
 import math
 import re
@@ -26,47 +30,41 @@ from graftseg.scans.limits import MAX_STRUCTURES
 from graftseg.sharing.graft import Graft, damaged
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Expert, family_parents
+from graftseg.store.unused import strings_in
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
-_MOST_SUPPORTS = 2048
+_MAX_SUPPORTS = 2048
 _TRIAL_TOKENS = 2
-_FARTHEST = 2  # that two features can lie apart
+_MAX_DISTANCE = 2  # no two features lie further apart
 
 
 def check_records(graft: Graft) -> None:
+    """Refuse a file whose records contradict themselves or one another."""
     experts = graft.index.experts
-    for place, expert in enumerate(experts):
+    for index, expert in enumerate(experts):
         try:
             check_spelling(expert.name)
         except GraftsegError as error:
             raise damaged(graft.path, f"{expert.name!r} cannot name an expert") from error
-        if fault := next((fault for fault, is_sound in _checks(expert, experts[:place]) if not is_sound), None):
+        if fault := next((fault for fault, is_sound in _checks(expert, experts[:index]) if not is_sound), None):
             raise damaged(graft.path, f"'{expert.name}' {fault}")
 
 
 def _checks(expert: Expert, earlier: Sequence[Expert]) -> Iterator[tuple[str, bool]]:
-    """Each fault that it may have, and whether it is free of it."""
-    names, heads, acceptance = {each.name for each in earlier}, expert.heads, expert.acceptance
+    """Yield each fault that a record may have, and whether this one is free of it."""
+    names, heads = {each.name for each in earlier}, expert.head_names
     family = [*(each for each in earlier if each.family == expert.family), expert]
-    started_from = expert.adaptation and expert.adaptation.started_from
-    yield "has control characters in its text", not _has_controls(expert.model_dump())
+    referenced = {*expert.stacks_on, expert.replaces, expert.started_from}
+    yield "has control characters in its text", not any(map(_CONTROLS.search, strings_in(expert.model_dump())))
     yield "comes twice", expert.name not in names
-    yield "names an expert that is not before it", {*expert.stacks_on, expert.replaces, started_from} <= {*names, None}
-    yield "has no structures, or too many", bool(expert.structures) and len(heads) <= MAX_STRUCTURES
-    yield "has two structures of one name", len({name_key(head.name) for head in heads}) == len(heads)
+    yield "names an expert that is not before it", referenced <= {*names, None}
+    yield "has too many structures", len(heads) <= MAX_STRUCTURES
+    yield "has two structures of one name", len(set(map(name_key, heads))) == len(heads)
     values = {each.value for each in expert.structures if 0 < each.value <= MAX_LABEL_VALUE}
     yield "has label values that repeat or are out of range", len(values) == len(expert.structures)
     yield "has a structure inside itself", not any(map(_is_circular, (expert.parents, family_parents(family))))
-    yield "accepts every scan", acceptance.threshold < _FARTHEST
-    yield "has a plan that names other structures", expert.plan.named_structures <= {head.name for head in heads}
-
-
-def _has_controls(value: object) -> bool:
-    if isinstance(value, dict):
-        return _has_controls(list(value.items()))
-    if isinstance(value, list | tuple):
-        return any(map(_has_controls, value))
-    return isinstance(value, str) and bool(_CONTROLS.search(value))
+    yield "accepts every scan", expert.acceptance.threshold < _MAX_DISTANCE
+    yield "has a plan that names other structures", expert.plan.named_structures.issubset(heads)
 
 
 def _is_circular(parents: Mapping[str, str]) -> bool:
@@ -78,23 +76,22 @@ def _is_circular(parents: Mapping[str, str]) -> bool:
 
 
 @contextmanager
-def trial(draft: Snapshot) -> Iterator[ModelCache]:
-    """A library in which to try the experts. That is little work, so one thread does it."""
+def cpu_cache(model: Snapshot) -> Iterator[ModelCache]:
+    """Give a cache in which to run the model's networks in float32 on one thread, which is enough to try them."""
     compute = Compute(torch.device("cpu"), torch.float32, 1)
     with compute.in_use(), torch.no_grad():
-        yield ModelCache(draft, compute)
+        yield ModelCache(model, compute)
 
 
 def check_tensors(expert: Expert, cache: ModelCache, path: Path) -> None:
-    """Its files hold just the tensors that its record implies, all finite, and both of its networks run."""
+    """Check that an expert's files hold just the tensors that its record implies, all finite, and that it runs."""
     try:
         spec, weights = cache.spec(expert), cache.tensors(expert.weights)
         with torch.device("meta"):  # so that a record cannot ask for more memory than its tensors take
             blank = build_network(replace(spec, stack=()))
-        # All but the frozen backbone, whose tensors are the only real ones.
-        _expect(
-            weights, {name: each for name, each in blank.state_dict().items() if each.is_meta or name == "gate.text"}
-        )
+        # The expert stores all but the frozen backbone, whose tensors are not on the meta device.
+        stored = {name: each for name, each in blank.state_dict().items() if each.is_meta or name == "gate.text"}
+        _expect(weights, stored)
         _check_supports(expert, cache.tensors(expert.acceptance.supports))
         if expert.prototypes:
             prototypes = cache.tensors(expert.prototypes)
@@ -107,12 +104,12 @@ def check_tensors(expert: Expert, cache: ModelCache, path: Path) -> None:
 
 
 def _check_supports(expert: Expert, found: Mapping[str, Tensor]) -> None:
-    acceptance, scans = expert.acceptance, min(max(len(found["supports"]), 1), _MOST_SUPPORTS)
+    acceptance, scans = expert.acceptance, min(max(len(found["supports"]), 1), _MAX_SUPPORTS)
     width = acceptance.encoder.architecture.width
     if expert.recipe.router.method != "neighbours":
         _expect(found, {"supports": _blank(scans, width)})
         return
-    slices = min(len(found["slices"]), _MOST_SUPPORTS)
+    slices = min(len(found["slices"]), _MAX_SUPPORTS)
     expected = {
         "supports": _blank(scans, width).half(),
         "patients": _blank(scans).long(),
@@ -121,9 +118,9 @@ def _check_supports(expert: Expert, found: Mapping[str, Tensor]) -> None:
         "slice_scans": _blank(slices).long(),
     }
     _expect(found, expected)
-    members = {(scan, patient) for scan, patient in enumerate(found["patients"].tolist()) if patient >= 0}
+    pairs = {(scan, patient) for scan, patient in enumerate(found["patients"].tolist()) if patient >= 0}
     grouped = set(zip(found["slice_scans"].tolist(), found["slice_patients"].tolist(), strict=True))
-    if len(members) < scans or not members <= grouped or found["slice_patients"].min() < 0:
+    if len(pairs) < scans or not pairs <= grouped or found["slice_patients"].min() < 0:
         raise ValueError("its supports are grouped wrongly")
 
 
@@ -142,6 +139,7 @@ def _expect(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None
 
 
 def _run(expert: Expert, cache: ModelCache) -> None:
+    """Run the expert's network and its router's encoder on a small blank image."""
     preprocessing, acceptance, method = expert.plan.preprocessing, expert.acceptance, expert.recipe.router.method
     side = _TRIAL_TOKENS * STRIDE
     coordinates = patch_coordinates(_TRIAL_TOKENS, _TRIAL_TOKENS)[None]
@@ -151,4 +149,4 @@ def _run(expert: Expert, cache: ModelCache) -> None:
     if not (logits.isfinite().all() and math.isfinite(supports.distance(features, supports.metadata).own)):
         raise ValueError("its output is not finite")
     if logits.ndim != 4 + preprocessing.slab:
-        raise ValueError("its output does not suit its view")
+        raise ValueError("its output does not suit its plan")

@@ -1,6 +1,5 @@
 """An expert's merged network as an ONNX graph, for any batch and any size of image."""
 
-import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +14,7 @@ from graftseg.networks.decoders import input_shape
 from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.onnx.steps import WEIGHTS_KEY
-from graftseg.sharing.validation import trial
+from graftseg.sharing.validation import cpu_cache
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Expert
 
@@ -27,7 +26,7 @@ _DOMAIN = "graftseg"
 
 
 class _Tile(nn.Module):
-    """Images (batch, planes, H, W) and their places (H / 16, W / 16, 2) to logits (batch, heads, H, W)."""
+    """Maps images (batch, planes, H, W) and patch coordinates (H / 16, W / 16, 2) to logits (batch, heads, H, W)."""
 
     def __init__(self, network: Segmenter, inference: Inference) -> None:
         super().__init__()
@@ -38,10 +37,10 @@ class _Tile(nn.Module):
         return self.run(images, coordinates.expand(images.shape[0], -1, -1, -1))
 
 
-class _Chances(nn.Module):
-    """Images (batch, planes, H, W) and their box to chances (batch, heads, H, W), averaged over the mirrorings.
+class _Probabilities(nn.Module):
+    """Maps images (batch, planes, H, W) and their box to probabilities (batch, heads, H, W), with test-time mirroring.
 
-    The box (4,) is their top, left, bottom and right, as shares of the whole slice.
+    The box (4,) holds the images' top, left, bottom and right, as shares of the whole slice.
     """
 
     def __init__(self, inference: Inference, heads: int) -> None:
@@ -52,10 +51,10 @@ class _Chances(nn.Module):
         counts = (side // STRIDE for side in images.shape[2:])
         y, x = (box[i] + (box[i + 2] - box[i]) * (torch.arange(n) + 0.5) / n for i, n in enumerate(counts))
         coordinates = torch.stack(torch.meshgrid(y, x, indexing="ij")[::-1], -1) * 2 - 1
-        shown = torch.cat([_flipped(images, axes) for axes in self.flips])
-        shape = shown.shape[0], self.heads, *shown.shape[2:]
+        mirrored = torch.cat([_flipped(images, axes) for axes in self.flips])
+        shape = mirrored.shape[0], self.heads, *mirrored.shape[2:]
         logits = torch.onnx.ops.symbolic(
-            f"{_DOMAIN}::tiled", (shown, coordinates), dtype=shown.dtype, shape=shape, version=1
+            f"{_DOMAIN}::tiled", (mirrored, coordinates), dtype=mirrored.dtype, shape=shape, version=1
         )
         logits = logits.unflatten(0, (len(self.flips), -1))
         return torch.stack([_flipped(logits[i], axes) for i, axes in enumerate(self.flips)]).mean(0).sigmoid()
@@ -77,49 +76,43 @@ def check_exportable(expert: Expert) -> None:
 
 
 def graph(expert: Expert, model: Snapshot) -> bytes:
+    """Return the serialised ONNX model. Its metadata holds the checksum of the expert's weights."""
     import onnx.inliner
 
-    from graftseg.sharing.onnx import tiling as onnx_tiling
+    from graftseg.sharing.onnx.tiling import span, tile_count, tiled
 
-    preprocessing = expert.plan.preprocessing
-    images, sides = (
-        torch.zeros(5, preprocessing.planes, 3 * STRIDE, 4 * STRIDE),
-        (0, 2, 3),
-    )
-    with trial(model) as cache:
-        tile = _Tile(cache.network(expert), expert.plan.inference)
-        network = _exported(tile, images=(images, sides), coordinates=(torch.zeros(3, 4, 2), (0, 1)))
-    whole = _exported(
-        _Chances(expert.plan.inference, len(expert.heads)),
-        images=(images, sides),
-        box=(torch.tensor([0.0, 0, 1, 1]), ()),
-    )
-    tiling = onnx_tiling.tiled, onnx_tiling.span, onnx_tiling.tile_count
-    whole.functions.extend([*(each.to_function_proto() for each in tiling), _as_function(network, "tile")])
+    inference, free_axes = expert.plan.inference, (0, 2, 3)
+    images = torch.zeros(5, expert.plan.preprocessing.planes, 3 * STRIDE, 4 * STRIDE), free_axes
+    with cpu_cache(model) as cache:
+        tile = _Tile(cache.network(expert), inference)
+        network = _exported(tile, images=images, coordinates=(torch.zeros(3, 4, 2), (0, 1)))
+    box = torch.tensor([0.0, 0, 1, 1]), ()
+    whole = _exported(_Probabilities(inference, len(expert.heads)), images=images, box=box)
+    whole.functions.extend(each.to_function_proto() for each in (tiled, span, tile_count))
+    whole.functions.append(_as_function(network, "tile"))
     whole = onnx.inliner.inline_local_functions(whole)
     whole.ClearField("opset_import")
     whole.opset_import.append(onnx.helper.make_opsetid("", _OPSET))
     for value in (whole.graph.input[0], whole.graph.output[0]):
-        for axis, name in zip(sides, ("batch", "height", "width"), strict=True):
+        for axis, name in zip(free_axes, ("batch", "height", "width"), strict=True):
             value.type.tensor_type.shape.dim[axis].dim_param = name
     onnx.helper.set_model_props(whole, {WEIGHTS_KEY: expert.weights.sha256})
     return bytes(whole.SerializeToString())
 
 
 def _exported(module: nn.Module, **inputs: tuple[Tensor, Sequence[int]]) -> ModelProto:
-    """`inputs` have an example, and the axes whose length may vary."""
+    """Export a module with torch. Each of the `inputs` is an example tensor, and the axes whose length may vary."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            module.eval(),
-            tuple(example for example, _ in inputs.values()),
-            input_names=list(inputs),
-            output_names=["chances"],
-            dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _, axes in inputs.values()],
-            opset_version=_OPSET,
-            verbose=False,
-        )
+    program = torch.onnx.export(
+        module.eval(),
+        tuple(example for example, _ in inputs.values()),
+        input_names=list(inputs),
+        output_names=["chances"],
+        dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _, axes in inputs.values()],
+        opset_version=_OPSET,
+        verbose=False,
+    )
     assert program
     ClearMetadataAndDocStringPass()(program.model)  # the exporter notes the path of each line of source
     return program.model_proto
@@ -135,7 +128,7 @@ def _as_function(model: ModelProto, name: str) -> FunctionProto:
 
 
 def graph_weights(path: Path) -> str | None:
-    """The checksum of the weights that a graph was exported from. None for any other file."""
+    """Return the checksum of the weights that a graph was exported from, or None for any other file."""
     import onnx
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 

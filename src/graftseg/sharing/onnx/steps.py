@@ -1,21 +1,25 @@
-"""What has to be done before and after an expert's ONNX graph: its numbers, and the steps in words."""
+"""The JSON file beside an ONNX graph. It describes the steps before and after the graph, with the expert's numbers.
+
+Other programs read its keys, so those keep their released names.
+"""
 
 import json
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from graftseg.labels.hierarchy import ancestors, within
+from graftseg.labels.hierarchy import ancestors, nearest_among, within
 from graftseg.networks.segmenter import SHARED_SLICES
-from graftseg.postprocessing.cleanup import SURE, known_single
+from graftseg.postprocessing.cleanup import known_single
 from graftseg.postprocessing.thresholding import Thresholding
 from graftseg.store.records import Expert
 
 FORMAT = 1
 WEIGHTS_KEY = "weights_sha256"
-"""In the steps and in the graph's metadata, this says which expert they belong to."""
+"""The key that says which expert the JSON file and the graph belong to."""
 
-_PICTURE = {
-    "read": "Take the picture as float32 (channels, 1, rows, columns), upright as a viewer shows it, in R, G, B order. "
+_IMAGE_2D = {
+    "read": "Take the 2D image as float32 (channels, 1, rows, columns), upright as it is displayed, in RGB order. "
     "It is one slice. Repeat grey, or average the colours, to get one channel for each of `windows`. Cut off any "
     "black or white padding that the training images did not have, and pad the result back at the end.",
     "size": "Multiply rows and columns by `side_px` / sqrt(rows * columns), and round each to the nearest multiple of "
@@ -31,7 +35,7 @@ _VOLUME = {
 }
 _OWN_WINDOW = (
     "Where a channel's entry in `windows` is null, measure one over the whole scan: for each channel of a volume, "
-    "and for all the colours of a picture together. Leave out the values that equal the lowest, and take the "
+    "and for all the colours of a 2D image together. Leave out the values that equal the lowest, and take the "
     "percentiles 0.5 and 99.5 of the rest as p and q. Then low = max(lowest, 2 * p - q) and high = highest; centre and "
     "spread are the mean and standard deviation of the rest, clipped to p..q."
 )
@@ -44,29 +48,29 @@ _RUN = (
     "the first or last slice for those beyond the ends. Give the graph `images`, and `box` = [0, 0, 1, 1]. "
     "It cuts large images into tiles itself."
 )
-_LOCATE = (
-    "First run only the slices n // 2, n // 2 + n and so on, where n = round(`locating.gap_mm` / gap), at least 1 and "
-    "at most their count. Run them one by one, with their sides times `locating.zoom`, to the nearest multiple of 16. "
-    "Resize them, and the logits of their chances back, as in the step `resize`. "
-    "Apply the steps `label` and `clean` to those, at the working size. If a structure in "
-    "`locating.frame` was not found, go on with whole slices. Otherwise take the box around those structures' members "
-    "and all heads that are a `single_piece`. {} To widen rows or columns, add 32, raise that to "
-    "`locating.window_px`, round up to a multiple of 16, and centre it, moved or cut to stay within the slice. From "
-    "here on, give the graph only that crop, with its `box`; chances outside it are 0."
+_ROI = (
+    "Find the region of interest with a coarse pass. Run only the slices n // 2, n // 2 + n and so on, where "
+    "n = round(`locating.gap_mm` / gap), at least 1 and at most their count. Run them one by one, with their sides "
+    "times `locating.zoom`, to the nearest multiple of 16. Resize them, and their logits back, as in the step "
+    "`resize`. Apply the steps `label` and `clean` to those, at the working size. If a structure in `locating.frame` "
+    "was not found, go on with whole slices. Otherwise take the bounding box of those structures' `members` and of all "
+    "heads that are a `single_piece`. {} To widen rows or columns, add 32, raise that to `locating.window_px`, round "
+    "up to a multiple of 16, and centre it, moved or cut to stay within the slice. From here on, give the graph only "
+    "that crop, with its `box`. The probabilities outside it are 0."
 )
 _FIXED = "Widen its rows and columns, and use them for every slice."
 _FOLLOWING = (
-    "Only the slices less than 2 * n from those in the box are drawn. For slice i, take number i // n of the "
-    "first run, or the nearest within the box, and widen the rows and columns of all labels in it and its two "
+    "Only the slices less than 2 * n from those in the box are segmented. For slice i, take number i // n of the "
+    "coarse pass, or the nearest within the box, and widen the rows and columns of all labels in it and its two "
     "neighbours, or those of the box if there are none."
 )
-_LEVEL = (
-    "If the first run found `levelled_by`, subtract from each channel of the working slices its median within that "
-    "structure's members."
+_ORGAN_MEDIAN = (
+    "If the coarse pass found the organ `levelled_by`, subtract from each channel of the working slices its median "
+    "within that organ's `members`."
 )
-_SWEEP = (
-    "Run every k-th slice and the last, where k = max(1, floor(`step_mm` / gap)). Average their chances along the "
-    "scan by a Gaussian of sigma = `smoothing_mm` / (k * gap), reaching floor(2 * sigma) to each side, with the "
+_SLIDING_WINDOW = (
+    "Run every k-th slice and the last, where k = max(1, floor(`step_mm` / gap)). Smooth their probabilities along the "
+    "scan with a Gaussian of sigma = `smoothing_mm` / (k * gap), reaching floor(2 * sigma) to each side, with the "
     "weights that fall inside summing to 1. Interpolate linearly for the slices between."
 )
 _SHARE = (
@@ -74,17 +78,17 @@ _SHARE = (
     f"cut each run of slices with the same crop into batches of {SHARED_SLICES}, from its start. "
     "Otherwise run them one by one."
 )
-_RESIZE = "Resize the chances to the slice's own rows and columns, bilinear between pixel centres, not antialiased."
+_RESIZE = "Resize the probabilities to the slice's own size, bilinear between pixel centres, not antialiased."
 _LABEL = (
-    "A pixel is background unless its highest chance, or the sum of those of the `outermost` heads, passes "
-    "`threshold`. It then goes to the head with the highest score: its chance, plus its `rank` if that chance passes "
-    "`threshold`."
+    "A pixel is background unless its highest probability, or the sum of those of the `outermost` heads, is above "
+    "`threshold`. It then goes to the head with the highest score: its probability, plus its `rank` if that "
+    "probability is above `threshold`."
 )
 _CLEAN = (
-    "For each head that is a `single_piece`, deepest in `inside` first, find the connected pieces of its `members` in "
-    "the whole scan; corners connect. A piece under half of the largest goes to the first head in `inside`, or else "
-    "to the background. Where the head is not `known_single`, a piece stays if its chance anywhere passes "
-    f"{SURE}, since it could be a second lesion."
+    "For each head that is a `single_piece`, deepest in `inside` first, find the connected components of its `members` "
+    "in the whole scan; corners connect. A component under half the size of the largest goes to the first head in "
+    "`inside`, or else to the background. Where the head is not `known_single`, a component stays if its probability "
+    "anywhere is above {}, since it could be a second lesion."
 )
 _CHECKS = (
     "These steps are for a scan of the expert's kind, oriented as its header says, that holds all of the organs. "
@@ -100,39 +104,35 @@ _NUMBERS = (
 
 
 def steps(expert: Expert) -> dict[str, Any]:
-    """As values that JSON can hold. Only the steps that this expert needs are listed, in their order."""
-    preprocessing, names = expert.plan.preprocessing, [head.name for head in expert.heads]
-    is_whole = all(head.single_component for head in expert.heads)
-    roi = (
-        expert.plan.inference.roi
-        if expert.plan.inference.roi and (expert.plan.inference.roi.frame or is_whole)
-        else None
-    )
+    """Return the file's content, as values that JSON can hold. It lists the steps that this expert needs, in order."""
+    plan, names = expert.plan, expert.head_names
+    preprocessing, inference, postprocessing = plan.preprocessing, plan.inference, plan.postprocessing
+    single = [head.single_component for head in expert.heads]
+    roi = inference.roi if inference.roi and (inference.roi.frame or all(single)) else None
     described = {
-        **(_PICTURE if preprocessing.is_2d else _VOLUME),
+        **(_IMAGE_2D if preprocessing.is_2d else _VOLUME),
         "window": None in preprocessing.windows and _OWN_WINDOW,
         "normalise": _NORMALISE,
         "run": _RUN,
-        "locate": roi and _LOCATE.format(_FOLLOWING if roi.follows else _FIXED),
-        "level": roi and expert.plan.inference.normalising_organ and _LEVEL,
-        "sweep": not preprocessing.is_2d and _SWEEP,
-        "share": expert.plan.inference.sharing_mm and _SHARE,
+        "locate": roi and _ROI.format(_FOLLOWING if roi.follows else _FIXED),
+        "level": roi and inference.normalising_organ and _ORGAN_MEDIAN,
+        "sweep": not preprocessing.is_2d and _SLIDING_WINDOW,
+        "share": inference.sharing_mm and _SHARE,
         "resize": _RESIZE,
         "label": _LABEL,
-        "clean": expert.plan.postprocessing.cleanup and any(head.single_component for head in expert.heads) and _CLEAN,
+        "clean": postprocessing.cleanup and any(single) and _CLEAN.format(postprocessing.second_lesion_probability),
         "write": _WRITE,
     }
-    planes = preprocessing.planes
-    stored = expert.plan.model_dump(mode="json")["view"]
+    stored = plan.model_dump(mode="json")["view"]
     return {
         "format": FORMAT,
         WEIGHTS_KEY: expert.weights.sha256,
         "limits": _CHECKS,
         "inputs": {
-            "images": f"float32 (batch, {planes}, height, width); sides are multiples of 16",
+            "images": f"float32 (batch, {preprocessing.planes}, height, width); sides are multiples of 16",
             "box": "float32 (4): the images' top, left, bottom and right, as shares of the whole slice",
         },
-        "outputs": {"chances": f"float32 (batch, {len(names)}, height, width), from 0 to 1, in the order of `heads`"},
+        "outputs": {"chances": f"float32 (batch, {len(names)}, height, width): probabilities, in the order of `heads`"},
         "steps": {name: text for name, text in described.items() if text},
         **{key: stored[key] for key in _NUMBERS},
         "locating": roi and roi.model_dump(mode="json") | {"frame": list(roi.frame or names)},
@@ -141,7 +141,7 @@ def steps(expert: Expert) -> dict[str, Any]:
 
 
 def described_weights(path: Path) -> object:
-    """The checksum of the weights that a file of steps is for. None for any other file."""
+    """Return the checksum of the weights that a JSON file describes, or None for any other file."""
     try:
         return json.loads(path.read_bytes())[WEIGHTS_KEY]
     except ValueError, KeyError, TypeError, RecursionError:
@@ -149,20 +149,24 @@ def described_weights(path: Path) -> object:
 
 
 def _heads(expert: Expert) -> list[dict[str, Any]]:
-    """`members` are a head and those inside it. A guide is not put out, so it has the label of what is around it."""
-    names, parents = [head.name for head in expert.heads], expert.parents
+    """Describe each output channel.
+
+    `members` are a head and those inside it. An auxiliary label is not in the mask, so it has the label of the
+    structure around it.
+    """
+    names, parents = expert.head_names, expert.parents
     values = {structure.name: structure.value for structure in expert.structures}
     thresholding = Thresholding.of(expert.heads, parents, expert.plan.postprocessing.threshold)
     return [
         {
             "name": head.name,
-            "label": next((values[n] for n in (head.name, *ancestors(head.name, parents)) if n in values), 0),
+            "label": values.get(nearest_among(head.name, values, parents) or "", 0),
             "rank": rank,
             "outermost": is_outermost,
             "single_piece": head.single_component,
             "known_single": head.name in known_single(expert.heads, parents),
             "inside": [outer for outer in ancestors(head.name, parents) if outer in names],
-            "members": [name for name, is_in in zip(names, within(head.name, names, parents), strict=True) if is_in],
+            "members": list(compress(names, within(head.name, names, parents))),
         }
         for head, rank, is_outermost in zip(expert.heads, thresholding.ranks, thresholding.outermost, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""`tiled_logits` in ONNX's own operators. Exporting it from torch would unroll its loops for one size of image."""
+"""`tiled_logits` in ONNX's own operators. An export from torch would unroll its loops for one size of image."""
 
 # ONNX Script compiles these functions from their source, and its tensor types declare no arithmetic.
 # mypy: ignore-errors
@@ -23,7 +23,7 @@ def tile_count(length: INT64) -> INT64:
 
 @script(OWN, default_opset=op)
 def span(length: INT64, index: INT64) -> tuple[INT64, INT64, INT64, INT64]:
-    """Where a tile starts and stops, and where the part that is kept starts and stops within it."""
+    """Return where a tile starts and stops, and where the part that is kept starts and stops within it."""
     count = tile_count(length)
     start = length * index / count
     stop = length * (index + 1) / count
@@ -43,8 +43,8 @@ def tiled(images: FLOAT, coordinates: FLOAT) -> FLOAT:
             left, right, kept_left, kept_right = span(columns, column)
             starts = op.Concat(top, left, axis=0)
             stops = op.Concat(bottom, right, axis=0)
-            shown = op.Slice(images, starts * STRIDE, stops * STRIDE, [2, 3])
-            logits = OWN.tile(shown, op.Slice(coordinates, starts, stops, [0, 1]))
+            window = op.Slice(images, starts * STRIDE, stops * STRIDE, [2, 3])
+            logits = OWN.tile(window, op.Slice(coordinates, starts, stops, [0, 1]))
             kept_starts = op.Concat(kept_top, kept_left, axis=0)
             kept_stops = op.Concat(kept_bottom, kept_right, axis=0)
             tiles = op.SequenceInsert(tiles, op.Slice(logits, kept_starts * STRIDE, kept_stops * STRIDE, [2, 3]))
