@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from graftseg.config.planning import NestingRules
 from graftseg.datasets import Labels, Structure
-from graftseg.planning.shapes import enclosing, is_single_component, measure
-from graftseg.training.hierarchy import share_inside
+from graftseg.planning.nesting import enclosing
+from graftseg.planning.shapes import is_single_component, measure
 from graftseg.transforms.label_codes import EncodedLabels
 
 STRUCTURES = [Structure(name, value, frozenset({value})) for value, name in ((5, "a"), (900, "b"))]
@@ -23,12 +24,18 @@ def test_a_box_is_measured_as_by_hand():
     assert shape.centre == pytest.approx([-0.7, -0.65, 0.2])
 
 
-def test_a_structure_that_sometimes_scatters_is_never_cleaned():
-    whole = _shapes((5, np.s_[2:8, 2:8, 2:8]))[0]
+def test_the_main_box_is_that_of_the_largest_component():
+    single = _shapes((5, np.s_[2:8, 3:8, 4:8]))[0]
+    scattered = _shapes((5, np.s_[2:8, 3:8, 4:8]), (5, np.s_[1:3, 12:15, 12:15]))[0]
+    assert single.main_corners.tolist() == scattered.main_corners.tolist() == [[2, 3, 4], [8, 8, 8]]
+
+
+def test_a_structure_that_sometimes_scatters_is_never_cleaned_up():
+    connected = _shapes((5, np.s_[2:8, 2:8, 2:8]))[0]
     scattered = _shapes((5, np.s_[2:8, 2:8, 2:8]), (5, np.s_[12:15, 12:15, 12:15]))[0]
-    assert is_single_component([whole] * 9 + [None])
-    assert not is_single_component([whole] * 19 + [scattered])
-    assert not is_single_component([whole] * 5)
+    assert is_single_component([connected] * 9 + [None])
+    assert not is_single_component([connected] * 19 + [scattered])
+    assert not is_single_component([connected] * 5)
 
 
 def test_a_lesion_needs_many_cases_to_count_as_single():
@@ -44,17 +51,4 @@ def test_a_lesion_needs_many_cases_to_count_as_single():
 )
 def test_only_a_small_enclosed_structure_is_nested(inner, expected):
     cases = [_shapes((5, np.s_[2:14, 2:14, 2:14]), (900, inner))]
-    assert (enclosing(cases, 1), enclosing(cases, 0)) == (expected, None)
-
-
-def test_a_hole_in_a_predicted_organ_counts_as_inside_it():
-    organ, lesion = np.zeros((2, 1, 12, 12), bool)
-    lesion[0, 4:6, 4:6] = True
-    organ[0, 1:10, 1:10] = ~lesion[0, 1:10, 1:10]
-    assert (share_inside(lesion, organ), share_inside(organ, lesion)) == (1, 0)
-
-
-def test_what_lies_in_a_wide_cavity_does_not_lie_in_the_wall():
-    wall, clot = np.zeros((2, 1, 14, 14), bool)
-    wall[0, 1:13, 1:13], wall[0, 3:11, 3:11], clot[0, 4:6, 4:6] = True, False, True
-    assert share_inside(clot, wall) == 0
+    assert (enclosing(cases, 1, NestingRules()), enclosing(cases, 0, NestingRules())) == (expected, None)

@@ -1,4 +1,4 @@
-"""Cavities and lesions. The labels are perfect predictions here, so that only the nesting is tested."""
+"""Cavities and lesions. The predictions are perfect here, so that only the nesting is tested."""
 
 import itertools
 
@@ -7,22 +7,26 @@ import pytest
 from variants import derive, voxels
 
 from graftseg import Model
-from graftseg.networks.cache import ModelCache
+from graftseg.config.planning import NestingRules
+from graftseg.inference.segmenting import LoadedExpert
 from graftseg.postprocessing.segmentation import Segmentation
+from graftseg.training.hierarchy import share_inside
+
+HOLE_SHARE = NestingRules().hole_share
 
 
 @pytest.fixture
 def by_level(monkeypatch):
-    """The images have a level for each structure. Makes every expert predict the levels that it is given by name."""
+    """Make every expert predict each structure as the grey levels that are listed for its name."""
 
     def use(levels):
-        def draw(_, scan, expert, options=None):
+        def segment(expert, scan, options=None):
             indices = np.zeros(scan.geometry.shape, np.uint8)
-            for index, structure in enumerate(expert.structures, 1):
+            for index, structure in enumerate((head for head in expert.heads if not head.is_auxiliary), 1):
                 indices[np.isin(np.rint(scan.pixels[0] / 100), levels[structure.name])] = index
             return Segmentation([head.name for head in expert.heads], indices)
 
-        monkeypatch.setattr(ModelCache, "draw", draw)
+        monkeypatch.setattr(LoadedExpert, "segment", segment)
 
     return use
 
@@ -32,13 +36,13 @@ def _disc(x, y, radius):
 
 
 def _thick_wall(rng):
-    """About three times its cavity."""
+    """Return a wall that has about three times the area of its cavity."""
     x, y, radius = *rng.uniform(28, 36, 2), rng.uniform(7, 10)
     return np.select([_disc(x, y, radius), _disc(x, y, radius + rng.uniform(7, 9))], [2, 1])
 
 
 def _organ_with_lesion(rng):
-    """The lesion is always there, and as regular in size as a cavity. Only its place varies."""
+    """The lesion is always there, and as regular in size as a cavity. Only its position varies."""
     x, y = rng.uniform(28, 36, 2)
     return np.select(
         [_disc(x + rng.uniform(-8, 8), y + rng.uniform(-8, 8), rng.uniform(7, 10)), _disc(x, y, 22)], [2, 1]
@@ -46,7 +50,7 @@ def _organ_with_lesion(rng):
 
 
 def _data(hearts, folder, anatomy, levels):
-    """`levels` has those that each structure's labels cover."""
+    """Write a data set in which each structure's label covers the grey levels that `levels` lists for it."""
     rng = np.random.default_rng(0)
 
     def change(*_):
@@ -114,3 +118,16 @@ def test_a_lesion_is_not_found_in_a_scan_without_its_organ(by_level, hearts, tmp
     assert model.predict(scan).structure("lesion").any()
     by_level({"organ": [], "lesion": [2]})
     assert not model.predict(scan).mask.any()
+
+
+def test_a_hole_in_a_predicted_organ_counts_as_inside_it():
+    organ, lesion = np.zeros((2, 1, 12, 12), bool)
+    lesion[0, 4:6, 4:6] = True
+    organ[0, 1:10, 1:10] = ~lesion[0, 1:10, 1:10]
+    assert (share_inside(lesion, organ, HOLE_SHARE), share_inside(organ, lesion, HOLE_SHARE)) == (1, 0)
+
+
+def test_what_lies_in_a_wide_cavity_does_not_lie_in_the_wall():
+    wall, clot = np.zeros((2, 1, 14, 14), bool)
+    wall[0, 1:13, 1:13], wall[0, 3:11, 3:11], clot[0, 4:6, 4:6] = True, False, True
+    assert share_inside(clot, wall, HOLE_SHARE) == 0

@@ -1,6 +1,7 @@
-"""Telling a cavity in its wall from a lesion in its organ. The labels of both can leave a hole for the inner one.
+"""Telling a cavity in its wall from a lesion in its organ. In both, the outer label can have a hole for the inner.
 
-A cavity is anatomy: always there, of regular size, and in the same place within its wall. A lesion is not.
+A cavity is anatomy: it is always present, has a regular size, and has the same position within its wall. A lesion
+has none of these.
 """
 
 from collections.abc import Sequence
@@ -9,17 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_PLACE_SCATTER = 0.06  # of the outer structure's extent, in three cases of four
-_WIDTH_SCATTER = 0.3  # of its natural log. A ventricle's is about 0.15, and a liver tumour's 0.75
-_CASES_FOR_A_PLACE = 5
+from graftseg.config.planning import NestingRules
 
 
 @dataclass(frozen=True)
 class Position:
-    """One structure within another in one case, in shares of the outer one's extent.
+    """The position of one structure within another in one case, in shares of the outer one's extent.
 
-    `offset` (Z, Y, X) is from the centre of the outer one's box to that of the inner one's, and `width` is the inner
-    one's extent, as the median over the axes. `voxel` is a voxel's size, to which the offset is uncertain.
+    `offset` (Z, Y, X) leads from the centre of the outer bounding box to that of the inner one. `width` is the inner
+    one's extent, as the median over the axes. `voxel` is a voxel's size, which is the uncertainty of the offset.
     """
 
     offset: NDArray[np.float64]
@@ -28,20 +27,22 @@ class Position:
 
     @classmethod
     def of(cls, inner: NDArray[np.float64], outer: NDArray[np.float64]) -> Position:
-        """From the start and stop (2, 3) of both boxes."""
+        """Compute the position from the start and stop (2, 3) of both bounding boxes."""
         extent = outer[1] - outer[0]
         width = float(np.median((inner[1] - inner[0]) / extent))
         return cls((inner.mean(0) - outer.mean(0)) / extent, width, 1 / extent)
 
 
-def lies_as_a_cavity(positions: Sequence[Position], least_width: float) -> bool:
-    """Whether a structure is wide, of regular width, and in one place. In a few cases, that must be the centre."""
-    if not positions:
+def is_cavity(positions: Sequence[Position], cases: int, least_width: float, rules: NestingRules) -> bool:
+    """Return whether a structure lies in a hole in most of the `cases`, and is wide, regular and in one position.
+
+    `positions` are from the cases in which it lies in a hole of the outer structure.
+    """
+    if 2 * len(positions) <= cases:
         return False
     offsets = np.array([position.offset for position in positions])
-    usual = np.median(offsets, 0) if len(positions) >= _CASES_FOR_A_PLACE else 0
+    usual = np.median(offsets, 0) if len(positions) >= rules.cavity_cases else 0
     scatter = np.quantile((np.abs(offsets - usual) - [position.voxel for position in positions]).max(1), 0.75)
     widths = [position.width for position in positions]
-    return bool(
-        scatter <= _PLACE_SCATTER and np.log(widths).std() <= _WIDTH_SCATTER and np.median(widths) >= least_width
-    )
+    is_regular = scatter <= rules.cavity_position_scatter and np.log(widths).std() <= rules.cavity_width_scatter
+    return bool(is_regular and np.median(widths) >= least_width)

@@ -1,5 +1,7 @@
-"""What a few cases show about a data set: all that the plan is made from."""
+"""The fingerprint of a data set: the properties of a few cases, from which the plan is made."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +16,17 @@ from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.padding import content_share
 from graftseg.transforms.preprocessing import normalised
 
-_KEPT_VALUES = 4096
-_THUMBNAIL_PX = 16
+_SAMPLED_VALUES = 4096
+_THUMBNAIL_PX = 16, 16
 
 
 @dataclass(frozen=True)
 class Fingerprint(Measured):
-    """One case. `values` and `labelled_values` are (channels, samples): from everywhere, and from structures."""
+    """The properties of one case. `axis` is the one across which its slices were acquired.
+
+    `values` and `labelled_values` are (channels, samples). They are intensities from the whole scan, and from its
+    structures. `hounsfield` tells for each channel whether it is CT. The `thumbnail` is of the middle slice.
+    """
 
     case: Case
     is_2d: bool
@@ -33,7 +39,7 @@ class Fingerprint(Measured):
 
     @classmethod
     def of(cls, case: Case, scan: Scan, labels: EncodedLabels | None) -> Fingerprint:
-        """Without `labels`, it has no shapes and no labelled values."""
+        """Measure a case. Without `labels`, its fingerprint has no shapes and no labelled values."""
         axis, labelled = acquired_axis(scan), labels.table.any(1)[labels.codes] if labels else False
         middle = [scan.geometry.shape[axis] // 2]
         return cls(
@@ -44,8 +50,29 @@ class Fingerprint(Measured):
             scan.is_2d,
             axis,
             tuple(is_hounsfield(scan, channel) for channel in range(len(scan.pixels))),
-            np.stack([sample(channel, _KEPT_VALUES) for channel in scan.pixels]),
-            np.stack([sample(channel[labelled], _KEPT_VALUES) for channel in scan.pixels]),
-            normalised(scan, (None,) * len(scan.pixels), axis, (_THUMBNAIL_PX, _THUMBNAIL_PX), middle).mean((0, 1)),
+            np.stack([sample(channel, _SAMPLED_VALUES) for channel in scan.pixels]),
+            np.stack([sample(channel[labelled], _SAMPLED_VALUES) for channel in scan.pixels]),
+            normalised(scan, (None,) * len(scan.pixels), axis, _THUMBNAIL_PX, middle).mean((0, 1)),
             content_share(scan) if scan.is_2d else 1.0,
         )
+
+
+def channel_count(cases: Sequence[Fingerprint]) -> int:
+    """Return the usual number of channels. 2D images count as colour if any of them is."""
+    counts = Counter(len(case.values) for case in cases)
+    return max(counts) if cases[0].is_2d else counts.most_common(1)[0][0]
+
+
+def main_axis(cases: Sequence[Fingerprint], slice_axis: int | None) -> int:
+    """Return `slice_axis` or, if that is None, the axis across which most of the cases were acquired."""
+    return Counter(case.axis for case in cases).most_common(1)[0][0] if slice_axis is None else slice_axis
+
+
+def slice_gap_mm(cases: Sequence[Fingerprint], axis: int | None) -> float:
+    """Return the median distance between the slices across `axis`. None stands for each case's own axis."""
+    return float(np.median([case.geometry.spacing_mm[case.axis if axis is None else axis] for case in cases]))
+
+
+def are_single_slices(cases: Sequence[Fingerprint], axis: int | None) -> bool:
+    """Return whether every case has only one slice across `axis`. None stands for each case's own axis."""
+    return all(case.geometry.shape[case.axis if axis is None else axis] == 1 for case in cases)

@@ -1,41 +1,34 @@
-"""What labels show of each structure: its size, thickness and place, its pieces, and what surrounds it."""
+"""Measuring labelled structures: their size, thickness, position, connected components and neighbours."""
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from graftseg.config.planning import DEFAULT_PLANNING, PlanningSettings
 from graftseg.labels.boxes import Box, box_around, boxes
 from graftseg.labels.components import connected_components
-from graftseg.labels.hierarchy import INSIDE, OUTER_SIZE, ancestors
-from graftseg.planning.cavities import Position, lies_as_a_cavity
 from graftseg.scans import Geometry
 from graftseg.store.priors import ORGAN_SCATTER, USUALLY_PRESENT
 from graftseg.transforms.label_codes import EncodedLabels
 
 SPECK = 0.1
-"""A piece smaller than this share of a structure's largest is not counted."""
-
-_ENCLOSED = 0.7
-_CAVITY_WIDTH = 0.4  # a label map has to leave a hole for whatever lies inside, so a narrow hole says nothing
-_ONE_PIECE = 0.95
-_LOOSE_VOXELS = 2
-_OVERLAP = 0.05  # less is two masks' disagreement about their border
-_CASES_FOR_AN_ORGAN = 8
-_CASES_FOR_A_LESION = 50
+"""A prior's count of connected components leaves out those smaller than this share of the largest."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """One structure in one case. Arrays of three are along Z, Y and X, in voxels.
+    """The measurements of one structure in one case. Arrays of three are along Z, Y and X, in voxels.
 
-    `corners` (2, 3) are its box's start and stop, and `main_corners` its largest piece's. `faces` counts its
-    surface by direction, and `centre` runs from -1 to 1 across the scan. For each structure, `enclosure` has the
-    share of this one's surface that lies against it, and `overlap` the share of its voxels that lie within it.
+    `corners` (2, 3) are the start and stop of its bounding box, and `main_corners` those of its largest component's.
+    `centre` runs from -1 to 1 across the scan, and `faces` counts the voxel faces of its surface along each axis.
+    For each structure, `enclosure` has the share of this one's surface that touches it, and `overlap` the share of
+    this one's voxels that lie within it.
     """
 
     voxels: int
@@ -50,85 +43,80 @@ class Shape:
 
     @property
     def extent(self) -> NDArray[np.float64]:
-        return np.diff(self.corners, axis=0).ravel()
+        return np.ptp(self.corners, 0)
 
     def thickness(self, spacing: Sequence[float] | NDArray[np.float64], axis: int) -> float:
-        """Within the slices across `axis`: twice the area over the perimeter."""
+        """Return the thickness within the slices across `axis`, as twice the area over the perimeter."""
         # Counting faces overstates a smooth outline by 4 / pi.
         return float(2 * self.voxels / max(in_plane(self.faces / spacing, axis).sum() * math.pi / 4, 1e-9))
-
-    @property
-    def is_whole(self) -> bool:
-        return bool(self.largest_share >= _ONE_PIECE)
 
 
 @dataclass(frozen=True)
 class Measured:
-    """One case's structures. `drawn` is as in `Labels`."""
+    """The shapes of one case's structures, with None for an absent one. `annotated` is as in `Labels`."""
 
     geometry: Geometry
     shapes: Sequence[Shape | None]
     annotated: tuple[bool, ...]
 
-    @property
+    @cached_property
     def corners(self) -> NDArray[np.float64]:
-        """The start and stop of the box around all its structures."""
+        """The start and stop (2, 3) of the bounding box around all of the case's structures."""
         each = np.array([shape.corners for shape in self.shapes if shape])
         return np.stack([each[:, 0].min(0), each[:, 1].max(0)])
 
     @property
     def span(self) -> NDArray[np.float64]:
-        return np.diff(self.corners, axis=0).ravel()
+        """The size of that bounding box, in voxels."""
+        return np.ptp(self.corners, 0)
+
+    @property
+    def extent_mm(self) -> NDArray[np.float64]:
+        """The size of the whole scan. That of a 2D image is in its pixels."""
+        return np.multiply(self.geometry.shape, self.geometry.spacing_mm)
 
     def side(self, axis: int) -> float:
-        """The side of a square with a slice's area: in millimetres or, for a picture, in its pixels."""
-        return math.sqrt(in_plane(np.multiply(self.geometry.shape, self.geometry.spacing_mm), axis).prod())
+        """Return the side of a square that has the area of a slice across `axis`."""
+        return math.sqrt(in_plane(self.extent_mm, axis).prod())
 
 
-def in_plane(values: Sequence[float] | NDArray[np.float64], axis: int) -> NDArray[np.float64]:
+def in_plane(values: ArrayLike, axis: int) -> NDArray[np.float64]:
+    """Return those two of three values that lie within a slice across `axis`."""
     return np.delete(np.array(values, float), axis)
 
 
-def annotated_shapes(cases: Sequence[Measured], index: int) -> list[Shape | None]:
-    """One structure, in the cases that were labelled for it: elsewhere it is unknown, not absent."""
-    return [case.shapes[index] for case in cases if case.annotated[index]]
+def measure(labels: EncodedLabels, spacing_mm: Sequence[float]) -> list[Shape | None]:
+    """Return each structure's shape, or None if the case lacks it."""
+    each = zip(labels.table.T, boxes(labels.codes, labels.groups), strict=True)
+    return [_shape(labels, has_code, box, spacing_mm) if box else None for has_code, box in each]
 
 
-def measure(encoded: EncodedLabels, spacing_mm: Sequence[float]) -> list[Shape | None]:
-    """Each structure's shape, or None where the case lacks it."""
-    shapes: list[Shape | None] = []
-    for inside, box in zip(encoded.table.T, boxes(encoded.codes, encoded.groups), strict=True):
-        if box is None:
-            shapes.append(None)
-            continue
-        wider = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)
-        codes = encoded.codes[wider]
-        mask = inside[codes]
-        beyond = np.zeros((3, len(encoded.table)))
-        for axis in range(3):
-            moved, held = np.moveaxis(codes, axis, 0), np.moveaxis(mask, axis, 0)
-            outside = np.append(moved[1:][held[:-1] > held[1:]], moved[:-1][held[1:] > held[:-1]])
-            beyond[axis] = np.bincount(outside, minlength=len(encoded.table))
-        area = (beyond / np.array(spacing_mm)[:, None]).sum(0)
-        numbered, sizes = connected_components(mask)
-        shapes.append(
-            Shape(
-                voxels=int(sizes.sum()),
-                corners=_corners(box),
-                main_corners=main_corners(numbered, sizes) + _corners(wider)[0],
-                centre=_corners(box).sum(0) / encoded.codes.shape - 1,
-                faces=beyond.sum(1),
-                largest_share=sizes.max() / sizes.sum(),
-                components=int((sizes >= SPECK * sizes.max()).sum()),
-                enclosure=area @ encoded.table / max(area.sum(), 1e-9),
-                overlap=np.bincount(codes[mask], minlength=len(encoded.table)) @ encoded.table / sizes.sum(),
-            )
-        )
-    return shapes
+def _shape(labels: EncodedLabels, has_code: NDArray[np.bool_], box: Box, spacing_mm: Sequence[float]) -> Shape:
+    padded = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)
+    codes, table, corners = labels.codes[padded], labels.table, _corners(box)
+    mask = has_code[codes]
+    faces = np.zeros((3, len(table)))  # by their axis, and by the code of the voxel beyond them
+    for axis in range(3):
+        moved, inside = np.moveaxis(codes, axis, 0), np.moveaxis(mask, axis, 0)
+        beyond = np.append(moved[1:][inside[:-1] > inside[1:]], moved[:-1][inside[1:] > inside[:-1]])
+        faces[axis] = np.bincount(beyond, minlength=len(table))
+    areas = (faces / np.array(spacing_mm)[:, None]).sum(0)
+    numbered, sizes = connected_components(mask)
+    return Shape(
+        voxels=int(sizes.sum()),
+        corners=corners,
+        main_corners=corners if len(sizes) == 1 else main_corners(numbered, sizes) + _corners(padded)[0],
+        centre=corners.sum(0) / labels.codes.shape - 1,
+        faces=faces.sum(1),
+        largest_share=sizes.max() / sizes.sum(),
+        components=int((sizes >= SPECK * sizes.max()).sum()),
+        enclosure=areas @ table / max(areas.sum(), 1e-9),
+        overlap=np.bincount(codes[mask], minlength=len(table)) @ table / sizes.sum(),
+    )
 
 
 def main_corners(numbered: NDArray[Any], sizes: NDArray[np.intp]) -> NDArray[np.float64]:
-    """The start and stop (2, 3) of the box around the largest of a mask's `pieces`."""
+    """Return the start and stop (2, 3) of the bounding box around the largest of some `connected_components`."""
     box = box_around(numbered == sizes.argmax() + 1)
     assert box
     return _corners(box)
@@ -138,81 +126,55 @@ def _corners(box: Box) -> NDArray[np.float64]:
     return np.array([(side.start, side.stop) for side in box], float).T
 
 
-def is_organ(shapes: Sequence[Shape | None]) -> bool:
-    """Whether enough cases show a structure to be nearly always there, and of much the same size."""
-    sizes = [shape.voxels for shape in shapes if shape]
-    return len(sizes) >= _CASES_FOR_AN_ORGAN and is_expected(shapes) and bool(np.log(sizes).std() < ORGAN_SCATTER)
+def annotated_shapes(cases: Sequence[Measured], index: int) -> list[Shape | None]:
+    """Return one structure's shapes in the cases that were annotated for it. Elsewhere it is unknown, not absent."""
+    return [case.shapes[index] for case in cases if case.annotated[index]]
 
 
 def is_expected(shapes: Sequence[Shape | None]) -> bool:
-    """Whether a structure is nearly always there."""
-    return sum(shape is not None for shape in shapes) >= USUALLY_PRESENT * len(shapes)
+    """Return whether a structure is nearly always present."""
+    return sum(map(bool, shapes)) >= USUALLY_PRESENT * len(shapes)
 
 
-def is_single_component(shapes: Sequence[Shape | None]) -> bool:
-    """Whether a structure is in one piece in all but one case in fifty. Lesions that scatter never are.
+def is_organ(shapes: Sequence[Shape | None], settings: PlanningSettings) -> bool:
+    """Return whether enough cases show that a structure is nearly always present, and of much the same size."""
+    sizes = [shape.voxels for shape in shapes if shape]
+    has_enough = len(sizes) >= settings.structures.organ_cases
+    return has_enough and is_expected(shapes) and bool(np.log(sizes).std() < ORGAN_SCATTER)
 
-    A few cases can show that of an organ. Anything else could be a lesion that happened to come singly, and
-    needs many.
+
+def is_single_component(shapes: Sequence[Shape | None], settings: PlanningSettings = DEFAULT_PLANNING) -> bool:
+    """Return whether a structure is connected in nearly every case that has it.
+
+    A few cases can show that of an organ. Any other structure needs many, since it could be a lesion of which these
+    cases happened to have only one.
     """
-    seen = [shape for shape in shapes if shape]
-    whole = sum(shape.is_whole for shape in seen)
-    return (is_organ(shapes) or len(seen) >= _CASES_FOR_A_LESION) and whole >= 0.98 * len(seen)
+    rules, present = settings.structures, sum(map(bool, shapes))
+    has_enough = is_organ(shapes, settings) or present >= rules.lesion_cases
+    return has_enough and _connected_cases(shapes, settings) >= rules.connected_cases * present
 
 
-def is_mostly_whole(shapes: Sequence[Shape | None]) -> bool:
-    """Whether most cases have the structure, in one piece."""
-    return sum(shape.is_whole for shape in shapes if shape) > len(shapes) / 2
+def is_mostly_connected(shapes: Sequence[Shape | None], settings: PlanningSettings) -> bool:
+    """Return whether most cases have the structure as one connected component."""
+    return _connected_cases(shapes, settings) > len(shapes) / 2
 
 
-def keeps_together(cases: Sequence[Measured], outer: int, nested: Iterable[int]) -> bool:
-    """Whether what is nested in a structure never lies apart from its main piece, where clean-up would take it.
+def _connected_cases(shapes: Sequence[Shape | None], settings: PlanningSettings) -> int:
+    return sum(1 for shape in shapes if shape and shape.largest_share >= settings.structures.connected_share)
 
-    A lesion that is attached can stand out by its own size at most.
+
+def keeps_together(
+    cases: Sequence[Measured], outer: int, nested: Iterable[int], settings: PlanningSettings = DEFAULT_PLANNING
+) -> bool:
+    """Return whether the `nested` structures always lie at the largest component of `outer`.
+
+    If they do not, cleaning up `outer` would remove them. An attached lesion extends beyond it by its own size at most.
     """
     for case, index in itertools.product(cases, nested):
         if case.annotated[outer] and (inner := case.shapes[index]):
             if not (organ := case.shapes[outer]):
                 return False
             beyond = np.maximum(organ.main_corners[0] - inner.corners[0], inner.corners[1] - organ.main_corners[1])
-            if (beyond > np.diff(inner.main_corners, axis=0)[0] + _LOOSE_VOXELS).any():
+            if (beyond > np.ptp(inner.main_corners, 0) + settings.structures.attached_voxels).any():
                 return False
     return True
-
-
-def enclosing(cases: Sequence[Sequence[Shape | None]], inner: int) -> int | None:
-    """The smallest structure that holds this one: by overlapping it whole, or by surrounding it.
-
-    A wall surrounds its cavity and does not hold it, unless its own labels include the cavity.
-    """
-    seen = [(shape, case) for case in cases if (shape := case[inner])]
-    if not seen:
-        return None
-    enclosure = np.mean([shape.enclosure[: len(case)] for shape, case in seen], 0)
-    overlapped = np.mean([shape.overlap[: len(case)] == 1 for shape, case in seen], 0)
-    sizes = np.median([[(s.voxels if s else 0) / shape.voxels for s in case] for shape, case in seen], 0)
-    surrounds = (enclosure >= _ENCLOSED) & (sizes >= OUTER_SIZE)
-    for outer in np.flatnonzero(surrounds).tolist():
-        surrounds[outer] = not _is_cavity([(case[inner], wall) for case in cases if (wall := case[outer])], outer)
-    holds = surrounds | ((overlapped >= _ENCLOSED) & (sizes > 1))
-    return int(np.where(holds, sizes, np.inf).argmin()) if holds.any() else None
-
-
-def _is_cavity(pairs: Sequence[tuple[Shape | None, Shape]], outer: int) -> bool:
-    """`pairs` has the inner and the outer structure in each case that has the outer one, whose index is `outer`."""
-    positions = [
-        Position.of(own.main_corners, wall.main_corners) for own, wall in pairs if own and own.overlap[outer] < INSIDE
-    ]
-    is_left_out = 2 * len(positions) > len(pairs)
-    return is_left_out and is_expected([own for own, _ in pairs]) and lies_as_a_cavity(positions, _CAVITY_WIDTH)
-
-
-def overlapping(cases: Sequence[Measured], names: Sequence[str], parents: Mapping[str, str]) -> set[str]:
-    """The structures that share voxels with one that is neither around them nor inside them."""
-    found = set()
-    for index, name in enumerate(names):
-        shares = [shape.overlap[: len(names)] for case in cases if (shape := case.shapes[index])]
-        for other in itertools.compress(names, np.mean(shares, 0) > _OVERLAP if shares else ()):
-            if other not in (name, *ancestors(name, parents)) and name not in ancestors(other, parents):
-                found |= {name, other}
-    return found

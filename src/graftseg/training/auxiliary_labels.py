@@ -1,7 +1,8 @@
-"""An organ as the guide to a structure nested in it, when the new labels hold only the inner one.
+"""Auxiliary labels: an organ that is learned along with a structure nested in it, although only that is labelled.
 
-The family draws the organ on the new scans, and the new expert learns it from that, as a head that is never put
-out. It can then look inside the organ as if both had been labelled, and needs no other expert to predict.
+The family predicts the organ in the new scans, and the new expert learns it from those predictions, as a head that
+is never output. The expert can then search inside the organ as if both had been labelled, and needs no other expert
+at prediction.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,59 +10,45 @@ from statistics import fmean
 
 import numpy as np
 
-from graftseg.config.budget import Allowance, Budget
+from graftseg.config.budget import Allowance
 from graftseg.datasets import Case
-from graftseg.inference.segmenting import LoadedExpert
 from graftseg.routing.router import Match
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, Structure
 from graftseg.training.hierarchy import HierarchyBuilder
 from graftseg.transforms.label_codes import EncodedLabels
 
-_BUDGET_SHARE = 0.12
-
 
 class AuxiliaryLabels:
-    """`verdicts` are the model's matches for some new scans: of the experts that have an organ, the nearest draws."""
+    """Predicts the organs that `parents` puts around the new structures, for at most `seconds`.
+
+    Of the experts that have an organ, the nearest one predicts it, by the router's `matches` for some new scans.
+    """
 
     def __init__(
         self,
         hierarchy: HierarchyBuilder,
         parents: Mapping[str, str],
-        verdicts: Sequence[Sequence[Match]],
-        budget: Budget,
+        matches: Sequence[Sequence[Match]],
+        seconds: float,
     ) -> None:
-        self._hierarchy, self._allowance, placement = (
-            hierarchy,
-            Allowance(budget.share_s(_BUDGET_SHARE)),
-            hierarchy.placement,
-        )
-        ratios = {each[0].expert.name: fmean(match.ratio for match in each) for each in zip(*verdicts, strict=True)}
-        wanted = {parents.get(name) for name in placement.names} - set(placement.names)
-        self._teachers: dict[str, tuple[Expert, Structure]] = {}
-        for expert in sorted(placement.relatives, key=lambda expert: ratios[expert.name]):
-            for structure in expert.structures:
-                if structure.name in wanted and np.isfinite(ratios[expert.name]):
-                    self._teachers.setdefault(structure.name, (expert, structure))
-        self.parents = {name: parents[name] for name in placement.names if parents.get(name) in self._teachers}
-
-    @property
-    def structures(self) -> tuple[Structure, ...]:
-        return tuple(structure.replace(overlaps=False, is_auxiliary=True) for _, structure in self._teachers.values())
+        self._hierarchy, self._allowance, names = hierarchy, Allowance(seconds), hierarchy.placement.names
+        ratios = {each[0].expert.name: fmean(match.ratio for match in each) for each in zip(*matches, strict=True)}
+        wanted = {parents.get(name) for name in names} - set(names)
+        self._experts: dict[str, Expert] = {}  # by the organ that each predicts
+        self.structures: list[Structure] = []
+        for expert in sorted(hierarchy.placement.relatives, key=lambda expert: ratios[expert.name]):
+            for organ in expert.structures:
+                if organ.name in wanted - self._experts.keys() and np.isfinite(ratios[expert.name]):
+                    self._experts[organ.name] = expert
+                    self.structures.append(organ.replace(overlaps=False, is_auxiliary=True))
+        self.parents = {name: parents[name] for name in names if parents.get(name) in self._experts}
 
     def add(self, case: Case, scan: Scan, labels: EncodedLabels, is_wanted: bool) -> EncodedLabels:
         """Append the auxiliary structures to a case's labels. Once the time for that is spent, they are unknown."""
-        experts = {
-            expert.name: expert for expert, _ in self._teachers.values() if is_wanted and self._allowance.left_s > 0
-        }
-        earlier, cache = self._hierarchy.predictions, self._hierarchy.cache
+        experts = {each.name: each for each in self._experts.values() if is_wanted and self._allowance.left_s > 0}
         with self._allowance.spending():
-            found = {
-                name: earlier.pop((case, name))
-                if (case, name) in earlier
-                else LoadedExpert.of(expert, cache).segment(scan)
-                for name, expert in experts.items()
-            }
-            for name, (expert, _) in self._teachers.items():
-                labels = labels.with_structure(found[expert.name].mask(name, expert.parents) if found else None)
+            predicted = {name: self._hierarchy.prediction(expert, case, scan) for name, expert in experts.items()}
+            for organ, expert in self._experts.items():
+                labels = labels.with_structure(predicted[expert.name].mask(organ, expert.parents) if experts else None)
         return labels

@@ -1,4 +1,4 @@
-"""What `learn` or `adapt` was asked for, checked against the model, with its cases opened."""
+"""A training request, and the job that it becomes once it is checked against the model and its cases are found."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from graftseg.config.recipe_files import recipe_for
 from graftseg.datasets import find_unlabelled
 from graftseg.networks.cache import ModelCache
 from graftseg.networks.decoders import input_shape
-from graftseg.planning.rules import with_length
+from graftseg.planning.context import PlanningContext
 from graftseg.routing.placement import latest_in_line, name_for
 from graftseg.runtime.errors import GraftsegError
 from graftseg.runtime.progress import Progress
@@ -54,8 +54,8 @@ class Request:
 class Job:
     """A request with its names resolved. `start` is the expert whose weights and licence the new one takes over.
 
-    `served` are the cases whose kind the new expert is for: the unlabelled ones, if there are any. `budget` has a
-    length even where the request's has none. `cache` can read the files that `writer` has staged.
+    `served` are the cases of the kind that the new expert will segment: the unlabelled ones, if there are any.
+    `budget` has a length even if the request's has none. `cache` can read the files that `writer` has staged.
     """
 
     request: Request
@@ -75,6 +75,10 @@ class Job:
     writer: Writer
     progress: Progress
 
+    @property
+    def planning(self) -> PlanningContext:
+        return PlanningContext(self.budget, self.cache.compute, self.recipe, self.overrides)
+
 
 def open_job(request: Request, cache: ModelCache, writer: Writer, progress: Progress) -> Job:
     """Check the request, and find its cases. No image is decoded yet."""
@@ -86,9 +90,8 @@ def open_job(request: Request, cache: ModelCache, writer: Writer, progress: Prog
     replaces = None if request.replaces is None else latest_in_line(model, request.replaces)
     start = replaces if request.from_expert is None else model.expert(request.from_expert)
     overrides = Overrides.for_training(request.settings, is_adapting=bool(request.unlabelled))
-    recipe = _suited(
-        recipe_for(request.recipe, start.recipe if start else None, start.name if start else "", overrides), request
-    )
+    recipe = recipe_for(request.recipe, start.recipe if start else None, start.name if start else "", overrides)
+    recipe = _checked_recipe(recipe, request)
 
     labelled, unlabelled = request.labelled, None
     if isinstance(labelled, Path):
@@ -102,7 +105,9 @@ def open_job(request: Request, cache: ModelCache, writer: Writer, progress: Prog
     served = unlabelled or labelled
     assert served
 
-    budget = with_length(request.budget, len(structures), len(served.cases), cache.compute, bool(unlabelled))
+    planning = PlanningContext(request.budget, cache.compute, recipe, overrides)
+    budget = planning.budget_for(len(structures), len(served.cases), is_adapting=bool(unlabelled))
+    # A run resumes from a checkpoint only if all of these are unchanged.
     data = [*map(str, structures)], [cases.identity for cases in (labelled, unlabelled) if cases]
     options = request.budget, request.from_expert, request.extends, request.replaces, request.seed, overrides
     checkpoint = Checkpoint(name, (options, recipe, data), cache, progress)
@@ -113,14 +118,13 @@ def open_job(request: Request, cache: ModelCache, writer: Writer, progress: Prog
     )
 
 
-def _suited(recipe: Recipe, request: Request) -> Recipe:
-    """Refuse a recipe that cannot do what is asked. An expert that is not adapted is stored without that table."""
-    is_3d = input_shape(recipe).is_slab
+def _checked_recipe(recipe: Recipe, request: Request) -> Recipe:
+    """Refuse a recipe that cannot do what is asked. For `learn`, return it without its `adaptation` table."""
     if not request.unlabelled:
         if recipe.has_cycle:
             raise GraftsegError(f"The recipe '{recipe.name}' is for `adapt`. Leave --recipe out, or choose another.")
         return recipe.replace(adaptation=None)
-    if recipe.gate or is_3d:
+    if recipe.gate or input_shape(recipe).is_slab:
         raise GraftsegError(f"The recipe '{recipe.name}' has a gate or a Swin backbone, and `adapt` takes neither.")
     if recipe.has_cycle and not request.labelled:
         raise GraftsegError(f"The recipe '{recipe.name}' translates the source's scans, so it needs --source.")

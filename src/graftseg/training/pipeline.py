@@ -29,11 +29,11 @@ from graftseg.training.training_data import TrainingData, plan_and_prepare
 
 def train_expert(request: Request, cache: ModelCache, writer: Writer, progress: Progress) -> Expert:
     """Read, fingerprint, plan, fit, validate, calibrate and commit. Nothing is stored unless all of it succeeds."""
-    job = open_job(request, cache, writer, progress)
+    job = open_job(request, cache, writer, progress)  # find the cases
     with job.checkpoint.kept_if_interrupted(), ExitStack() as stack:
-        admission = admit(job)
-        hierarchy = HierarchyBuilder(admission.placement, cache, job.budget)
-        data = plan_and_prepare(job, admission, hierarchy, stack)
+        admission = admit(job)  # fingerprint a few of them, and choose the family
+        hierarchy = HierarchyBuilder(job, admission.placement)
+        data = plan_and_prepare(job, admission, hierarchy, stack)  # make the plan, and cache all cases
         config = _configure(job, admission, data)
         method = (DomainAdaptation if data.unlabelled else SupervisedLearning)(job, config, data, hierarchy)
         fitted = method.fit()
@@ -52,7 +52,7 @@ def dry_run(request: Request, cache: ModelCache, writer: Writer, progress: Progr
     job = open_job(request, cache, writer, progress)
     with ExitStack() as stack:
         admission = admit(job)
-        plan = plan_and_prepare(job, admission, HierarchyBuilder(admission.placement, cache, job.budget), stack).plan
+        plan = plan_and_prepare(job, admission, HierarchyBuilder(job, admission.placement), stack).plan
     return {
         key: value
         for each in (plan, job.recipe)
@@ -61,6 +61,7 @@ def dry_run(request: Request, cache: ModelCache, writer: Writer, progress: Progr
 
 
 def _configure(job: Job, admission: Admission, data: TrainingData) -> TrainingConfig:
+    """Specify the network, and load the weights that it starts from."""
     cache, initial, names = job.cache, admission.initial, [head.name for head in data.heads]
     weights, vector = cache.tensors(initial.weights) if initial else {}, None
     if job.recipe.gate:  # a replacement keeps the text that its weights were trained with
@@ -75,7 +76,7 @@ def _configure(job: Job, admission: Admission, data: TrainingData) -> TrainingCo
 
 
 def _calibrate(job: Job, admission: Admission, plan: Plan) -> Acceptance:
-    """Fix the distance up to which the expert accepts a scan, so that it takes none from an earlier family."""
+    """Calibrate the router for the new expert, so that it accepts its own scans and takes none from another family."""
     supports = admission.calibration.supports()
     margin = margin_for(supports, plan.preprocessing, admission.placement.family, job.cache)
     return Acceptance(**dict(supports.limits), supports=_stage(job, "-supports", supports.tensors), margin=margin)
@@ -90,6 +91,7 @@ def _record(
     acceptance: Acceptance,
     hosts: dict[str, tuple[str, ...]],
 ) -> Expert:
+    """Stage the new expert's tensors, and return its record."""
     return Expert(
         name=job.name,
         family=admission.placement.family,
