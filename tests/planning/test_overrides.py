@@ -68,6 +68,7 @@ def test_a_batch_that_is_set_is_split_equally_among_the_processes():
         ("moles", {"slice_axis": 1}, "slice_axis: this key does not apply to 2D images"),
         ("hearts", {"synthetic": 0.5}, "synthetic: this key does not apply to volumes"),
         ("hearts", {"windows": [None, None]}, "one for each of the 1 channel"),
+        ("hearts", {"crop_px": 16}, "Give 32 or more"),
         ("hearts", {"pixel_mm": 500}, "No plan can be made"),
         ("hearts", {"normalising_organ": "myocardium"}, "only by the one organ"),
         ("hearts", {"synthetic_lesions": ["myocardium"]}, "'myocardium' is not a lesion"),

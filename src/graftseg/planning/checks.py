@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from graftseg.config.plan import Plan
+from graftseg.networks.contract import STRIDE
 from graftseg.networks.decoders import input_shape
 from graftseg.planning.context import PlanningContext
 from graftseg.planning.fingerprint import Fingerprint, channel_count
@@ -31,6 +32,8 @@ def check_overrides(
         if applies and (unused := given.intersection(names)):
             raise GraftsegError(f"--set {min(unused)}: this key does not apply to {subject}. Leave it out.")
 
+    if overrides.get("crop_px", 0) == STRIDE:  # batch normalisation needs more than one token
+        raise GraftsegError(f"--set crop_px={STRIDE}: such a crop is a single token. Give {2 * STRIDE} or more.")
     channels = initial.plan.preprocessing.channels if initial and has_labels else channel_count(fingerprints)
     if len(overrides.get("preprocessing.windows", [None] * channels)) != channels:
         raise GraftsegError(f"--set windows: give one for each of the {channels} channel(s).")

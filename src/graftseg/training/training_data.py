@@ -83,7 +83,7 @@ class _Steps:
         hierarchy.compare_typical_cases(cases, fingerprints)
         seconds = job.budget.share_s(settings.nesting.auxiliary_share)
         auxiliary = AuxiliaryLabels(hierarchy, hierarchy.parents(fingerprints, {}), admission.matches, seconds)
-        names = [*names, *(each.name for each in auxiliary.structures)]
+        names += tuple(each.name for each in auxiliary.structures)
 
         def add_labels(case: Case, scan: Scan, labels: EncodedLabels) -> EncodedLabels:
             if cases.is_trained_on(case):
