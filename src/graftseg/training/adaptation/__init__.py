@@ -1,1 +1,1 @@
-"""`adapt`: an expert for scans that nobody has labelled."""
+"""Unsupervised domain adaptation: `adapt` trains an expert for scans that have no labels."""

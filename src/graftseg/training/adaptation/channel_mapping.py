@@ -1,4 +1,4 @@
-"""Without the source, an expert first has to be shown the target in the way that it reads best."""
+"""For source-free adaptation, find the mapping of the target's channels on which the expert does best."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -6,58 +6,57 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
+from graftseg.config.adaptation import ChannelMappingSettings
 from graftseg.networks.segmenter import Segmenter, with_channel_mapping
 from graftseg.training.adaptation.quality import QualityEstimator
 from graftseg.training.fitting import TrainingConfig
 from graftseg.transforms.sampling import Sampler
 
-_TRIAL_SLICES, _LEAST_CASES, _MOST_CASES = 100, 2, 12
-_NORM_BATCHES, _NORM_CROPS = 8, 12
-_MOST_TRIED_CHANNELS = 4
-_BUDGET_SHARE = 0.15
 
-
-def best_start(
-    config: TrainingConfig, prototypes: Tensor | None, target: Sampler, judge: QualityEstimator
+def best_mapped_network(
+    config: TrainingConfig,
+    prototypes: Tensor | None,
+    target: Sampler,
+    estimator: QualityEstimator,
+    settings: ChannelMappingSettings,
 ) -> Segmenter:
-    """Of a few ways to feed it the target's channels, that whose drawings fit its priors and prototypes best.
+    """Return the initial expert's network with the channel mapping whose masks best fit its priors and `prototypes`.
 
-    Each is tried with batch norms that have the target's statistics, and the first with the source's too.
+    Each mapping is tried with the target's batch-norm statistics, and the first one with the source's too.
     """
     assert config.initial
-    expert, weights, is_late = config.initial, config.initial_weights, config.budget.deadline(_BUDGET_SHARE)
-    crops = [target.batch(_NORM_CROPS).to(config.compute.device) for _ in range(_NORM_BATCHES)]
-    entries = judge.entries[: max(_TRIAL_SLICES // judge.entries[0].slicing.count, _LEAST_CASES)][:_MOST_CASES]
+    is_late = config.budget.deadline(settings.time_share)
+    batches = [target.batch(settings.norm_crops).to(config.compute.device) for _ in range(settings.norm_batches)]
+    count = max(settings.most_slices // estimator.entries[0].slicing.count, settings.least_cases)
+    entries = estimator.entries[: min(count, settings.most_cases)]
+    mappings = _mappings(config.initial.plan.preprocessing.channels, config.plan.preprocessing.channels, settings)
 
     def trials() -> Iterator[Segmenter]:
-        for number, mixing in enumerate(
-            _mixings(expert.plan.preprocessing.channels, config.spec.plan.preprocessing.channels)
-        ):
-            if number and is_late():
-                return
-            if not number:
-                yield config.trainable(with_channel_mapping(weights, mixing))
-            network = config.trainable(with_channel_mapping(weights, mixing)).train()
+        yield config.trainable(with_channel_mapping(config.initial_weights, mappings[0]))
+        for mapping in mappings:
+            network = config.trainable(with_channel_mapping(config.initial_weights, mapping)).train()
             for norm in (module for module in network.modules() if isinstance(module, nn.BatchNorm2d)):
                 norm.reset_running_stats()
                 norm.momentum = None
             with torch.no_grad(), config.compute.autocast():
-                for batch in crops:
+                for batch in batches:
                     network(batch.images, batch.coordinates)
             yield network
+            if is_late():
+                return
 
-    def merit(network: Segmenter) -> float:
-        judgement = judge.judge(config.frozen(network.own_weights()), iter(entries), prototypes, is_quick=True)
-        estimates = judgement.estimates(judge.proposer.heads).values()
+    def score(network: Segmenter) -> float:
+        report = estimator.judge(config.frozen(network.own_weights()), entries, prototypes, is_quick=True)
         return fmean(
-            each.quality * (1 if each.prototype_similarity is None else each.prototype_similarity) for each in estimates
+            each.quality * (1 if each.prototype_similarity is None else each.prototype_similarity)
+            for each in report.estimates(config.heads).values()
         )
 
-    return max(trials(), key=merit)
+    return max(trials(), key=score)
 
 
-def _mixings(known: int, given: int) -> list[Tensor]:
-    """Matrices (known, given): the channels as they are or their mean, then each alone. Each is inverted too."""
-    plain = torch.eye(known) if known == given else torch.full((known, given), 1 / given)
-    alone = [row.expand(known, -1) for row in torch.eye(given)] if 1 < given <= _MOST_TRIED_CHANNELS else []
-    return [sign * mixing for mixing in (plain, *alone) for sign in (1, -1)]
+def _mappings(trained: int, given: int, settings: ChannelMappingSettings) -> list[Tensor]:
+    """Return matrices (trained, given): the identity or the mean, then each channel alone, and each one's negative."""
+    whole = torch.eye(trained) if trained == given else torch.full((trained, given), 1 / given)
+    alone = [row.expand(trained, -1) for row in torch.eye(given)] if 1 < given <= settings.most_channels else []
+    return [sign * mapping for mapping in (whole, *alone) for sign in (1, -1)]

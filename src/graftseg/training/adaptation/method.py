@@ -1,4 +1,4 @@
-"""Training for unlabelled scans, which is what `adapt` does."""
+"""The training method of `adapt`: fit an objective to unlabelled scans, and estimate the result's quality."""
 
 from functools import partial
 
@@ -6,9 +6,9 @@ from graftseg.datasets import Case
 from graftseg.inference.segmenting import LoadedExpert
 from graftseg.networks.cycle import Cycle
 from graftseg.scans import Scan
-from graftseg.training.adaptation.channel_mapping import best_start
+from graftseg.training.adaptation.channel_mapping import best_mapped_network
 from graftseg.training.adaptation.quality import QualityEstimator
-from graftseg.training.adaptation.verdict import conclude
+from graftseg.training.adaptation.verdict import accept_or_refuse
 from graftseg.training.fitting import Fitted, fit
 from graftseg.training.method import Method, Validated
 from graftseg.training.objective import Objective
@@ -19,31 +19,31 @@ from graftseg.training.pseudo_labels.teacher import Teacher
 from graftseg.transforms.domain_sampling import DomainSampler, domains
 from graftseg.transforms.label_codes import EncodedLabels
 
-_MOST_COMPARED = 8
-
 
 class DomainAdaptation(Method):
-    """Self-training with a teacher or, if the recipe has one, the adaptation paper's cycle."""
+    """Self-training with a mean teacher or, if the recipe has that table, the adaptation paper's cycle."""
 
     def fit(self) -> Fitted:
         job, config, data, settings = self.job, self.config, self.data, self.config.recipe.adaptation
         assert settings and data.unlabelled
         start, labelled, rng = job.start, data.labelled, config.sampling_rng()
-        self._predictor = CachedScanPredictor(data.plan, data.heads, data.parents, config.compute)
-        self._estimator = QualityEstimator(data.unlabelled.cache, data.unlabelled.training, self._predictor)
+        predictor = CachedScanPredictor(data.plan, data.heads, data.parents, config.compute, settings.filtering)
+        target_scans = data.unlabelled.cache, data.unlabelled.training
+        self._estimator = QualityEstimator(*target_scans, predictor, settings.quality)
 
-        # The source's Dice says little of the target's, so only the user's own split holds cases out.
+        # The source's Dice says little about the target's, so only the user's own split holds cases out.
         cached = (labelled.cache, [*labelled.training, *labelled.spare, *labelled.synthetic]) if labelled else None
-        # Domain randomisation takes away a lesion's contrast, and without a source nothing else shows it.
+        # Domain randomisation removes a lesion's contrast, and without a source nothing else shows it.
         finds_lesions = not labelled and start and start.plan.augmentation.synthetic_lesions
         randomised = 0 if finds_lesions else settings.style
-        source, target = domains(cached, (data.unlabelled.cache, data.unlabelled.training), randomised)
-        sampler_of = partial(DomainSampler, plan=data.plan, covers=config.covers, rng=rng)
+        source, target = domains(cached, target_scans, randomised, settings.randomisation)
+        sampler_of = partial(DomainSampler, plan=data.plan, covers=config.covers, rng=rng, settings=settings.crops)
         prototypes = job.cache.tensors(start.prototypes)["prototypes"] if start and start.prototypes else None
         if labelled or job.checkpoint.saved:
             network = config.trainable()
         else:
-            network = best_start(config, prototypes, sampler_of(target.less_styled(0)), self._estimator)
+            plain = sampler_of(target.less_randomised(0))
+            network = best_mapped_network(config, prototypes, plain, self._estimator, settings.channel_mapping)
 
         objective: Objective
         shared = config.recipe.objective, config.compute
@@ -55,41 +55,33 @@ class DomainAdaptation(Method):
                 network, *shared, settings.cycle, settings.prototypes, config.recipe.schedule, *batches
             )
         else:
-            teacher = Teacher(
-                target, self._predictor, [head.prior if settings.anatomy else None for head in data.heads], config
-            )
-            objective = SelfTraining(
-                network, *shared, settings, sampler_of(source) if source else None, teacher, sampler_of, prototypes
-            )
+            teacher, sampler = Teacher(target, predictor, settings, config), sampler_of(source) if source else None
+            objective = SelfTraining(network, *shared, settings, sampler, teacher, sampler_of, prototypes)
 
-        self._estimating_s = self._estimator.reserve_s(network, config.budget)
-        self._comparing_s = self._estimating_s * self.hierarchy.wants_more
+        estimating_s = self._estimator.reserve_s(network, config.budget)
+        self._comparing_s = estimating_s * self.hierarchy.wants_more
         with job.progress.task(f"Adapting {job.name}") as update:
-            return fit(config, objective, rng, lambda: self._estimating_s + self._comparing_s, update)
+            return fit(config, objective, rng, lambda: estimating_s + self._comparing_s, update)
 
     def validate(self, fitted: Fitted) -> Validated:
         config, labelled, settings = self.config, self.data.labelled, self.config.recipe.adaptation
         assert settings and self.data.unlabelled
-        entries = self._estimator.in_time(config.budget, self._comparing_s)
+        entries = self._estimator.entries_in_time(config.budget, self._comparing_s)
         report = self._estimator.judge(config.frozen(fitted.weights), entries, fitted.prototypes)
-        adaptation = conclude(
-            report, config.heads, settings, self.job.start, bool(labelled), len(self.data.unlabelled.training)
-        )
+        target_cases = len(self.data.unlabelled.training)
+        adaptation = accept_or_refuse(report, config.heads, settings, self.job.start, bool(labelled), target_cases)
         if self.hierarchy.wants_more:
-            self._compare_with_family(config.loaded(fitted.weights))
+            self._compare_with_family(config.loaded(fitted.weights), settings.compared_cases)
         training = fitted.record(len(labelled.training) + len(labelled.spare) if labelled else 0)
-        return Validated(
-            training, report.prototypes, self.hierarchy.parents((), self.data.parents), adaptation=adaptation
-        )
+        parents = self.hierarchy.parents((), self.data.parents)
+        return Validated(training, report.prototypes, parents, adaptation=adaptation)
 
-    def _compare_with_family(self, expert: LoadedExpert) -> None:
-        """How the new structures nest in the family's shows only now that they can be segmented on its scans."""
+    def _compare_with_family(self, expert: LoadedExpert, most_cases: int) -> None:
+        """Find how the new structures nest in the family's. With no target labels, only predictions can show it."""
         count, hierarchy, cases = len(self.job.structures), self.hierarchy, self.job.served
 
         def compare(case: Case, scan: Scan, _: object) -> None:
             indices = expert.segment(scan).indices
             hierarchy.add(case, scan, EncodedLabels.plain(indices * (indices <= count), [True] * count))
 
-        cases.read(
-            cases.cases[:_MOST_COMPARED], compare, lambda: not hierarchy.wants_more or self.config.budget.left_s < 0
-        )
+        cases.read(cases.cases[:most_cases], compare, lambda: not hierarchy.wants_more or self.config.budget.left_s < 0)

@@ -21,15 +21,18 @@ from graftseg.transforms.sampling import Batch
 
 @dataclass
 class CyclePrototypes(Objective):
-    """The discriminators take their own step inside `loss`. They judge, in order, source images, target images,
-    G_S's outputs and G_T's."""
+    """Cycle-consistent translation with adversarial, segmentation and prototype losses. Names follow the paper's.
+
+    The discriminators take their own optimiser step inside `loss`. In order, they are for source images, target images,
+    the outputs of G_S and those of G_T. `b_s` and `b_t` are the prototype losses against the two dictionaries.
+    """
 
     network: Cycle
-    cycling: CycleSettings
-    prototyping: PrototypeSettings
+    cycle: CycleSettings
+    prototypes: PrototypeSettings
     schedule: Schedule
-    draw_source: Callable[[], Batch]
-    draw_target: Callable[[], Batch]
+    sample_source: Callable[[], Batch]
+    sample_target: Callable[[], Batch]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,16 +41,16 @@ class CyclePrototypes(Objective):
         with Seeded(0):
             self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
         self.b_s, self.b_t = (
-            PrototypeLoss(self.prototyping, spec.heads, spec.recipe.decoder.widths[0]) for _ in range(2)
+            PrototypeLoss(self.prototypes, spec.heads, spec.recipe.decoder.widths[0]) for _ in range(2)
         )
         self.carried.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
         self.carried.to(self.compute.device)
-        rate = {"learning_rate": self.cycling.discriminator_rate}
-        self._optimizer = Optimizer(self.discriminators, self.schedule.replace(**rate))
+        schedule = self.schedule.replace(learning_rate=self.cycle.discriminator_rate)
+        self._optimizer = Optimizer(self.discriminators, schedule)
 
     def loss(self, done: float) -> Tensor:
-        source, target = (draw().to(self.compute.device) for draw in (self.draw_source, self.draw_target))
-        g_s, g_t, cycling = self.network.source, self.network, self.cycling
+        source, target = self.sample_source().to(self.compute.device), self.sample_target().to(self.compute.device)
+        g_s, g_t, cycle = self.network.source, self.network, self.cycle
         with self.compute.autocast():
             s = g_s.generate(source.images, source.coordinates)
             s_t = g_t.generate(s.translated, source.coordinates)
@@ -58,16 +61,16 @@ class CyclePrototypes(Objective):
         fake = t.translated, s.translated, t_s.logits.sigmoid(), t.logits.sigmoid()
 
         self.discriminators.requires_grad_(True)
-        judged = zip(self.discriminators, real, fake, strict=True)
-        torch.stack([discriminator_loss(d(a.detach()), d(b.detach())) for d, a, b in judged]).sum().backward()
+        pairs = zip(self.discriminators, real, fake, strict=True)
+        torch.stack([discriminator_loss(d(a.detach()), d(b.detach())) for d, a, b in pairs]).sum().backward()
         self._optimizer.step(done)
         self.discriminators.requires_grad_(False)
 
-        fooling = torch.stack([least_squares(d(each), 1) for d, each in zip(self.discriminators, fake, strict=True)])
+        adversarial = torch.stack([least_squares(d(x), 1) for d, x in zip(self.discriminators, fake, strict=True)])
         consistency = F.l1_loss(s_t.translated, source.images) + F.l1_loss(t_s.translated, target.images)
         terms = [
-            cycling.consistency * consistency,
-            cycling.image_adversary * fooling[:2].sum() + cycling.output_adversary * fooling[2:].sum(),
+            cycle.consistency * consistency,
+            cycle.image_adversary * adversarial[:2].sum() + cycle.output_adversary * adversarial[2:].sum(),
             *(segmentation_loss(each.logits, source.targets, source.known, self.weights) for each in (s, s_t)),
             self.b_s(t_s.embedded, t_s.logits, False, done) + self.b_s(s.embedded, s.logits, True, done),
             self.b_t(t.embedded, t.logits, False, done) + self.b_t(s_t.embedded, s_t.logits, True, done),

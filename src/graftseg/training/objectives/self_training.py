@@ -1,4 +1,4 @@
-"""Adapting with a teacher: first any source alone, restyled, and then the target's vetted labels too."""
+"""Self-training: first on the source alone, with domain randomisation, and then on the target's pseudo-labels too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,75 +15,69 @@ from graftseg.training.pseudo_labels.teacher import Teacher
 from graftseg.transforms.domain_sampling import Domain
 from graftseg.transforms.sampling import Batch, Sampler
 
-_FOLLOW_EVERY, _LABEL_EVERY = 4, 20
-_LABELLED_PER_TRAINED_PX = 0.8
-_LAST_LABELS = 0.92  # later ones would hardly be learned
-_TRUSTED = (0.5, 0.85)  # the share of each structure's labels, at first and at the end
-_SOURCE_SHARE = 0.45
-
 
 @dataclass
 class SelfTraining(Objective):
-    """`sampler_of` draws crops from a domain. With no `source`, the `stored` prototypes stand in for the source's."""
+    """The segmentation loss on labels and pseudo-labels, plus the prototype losses if the recipe weights them.
+
+    `sampler_of` makes the sampler of a domain. With no `source`, the `stored_prototypes` stand in for the source's.
+    """
 
     settings: AdaptationSettings
     source: Sampler | None
     teacher: Teacher
     sampler_of: Callable[[Domain], Sampler]
-    stored: Tensor | None
+    stored_prototypes: Tensor | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._begins = 1 - self.settings.teaching if self.source else 0.0
         self._steps = 0
         self._target: Sampler | None = None
-        self._prototyping: PrototypeLoss | None = None
-        dictionaries = [self.memory]
-        if self.settings.prototypes.similarity or self.settings.prototypes.contrast:
+        self._prototype_loss: PrototypeLoss | None = None
+        dictionaries, settings, device = [self.memory], self.settings.prototypes, self.compute.device
+        if settings.similarity or settings.contrast:
             classes, _, width = self.memory.entries.shape
-            self._prototyping = PrototypeLoss(self.settings.prototypes, classes - 1, width).to(self.compute.device)
-            self.carried["prototyping"] = self._prototyping
-            dictionaries.append(self._prototyping.dictionary)
-        if self.stored is not None and not self.source:
+            self.carried["prototyping"] = self._prototype_loss = PrototypeLoss(settings, classes - 1, width).to(device)
+            dictionaries.append(self._prototype_loss.dictionary)
+        if self.stored_prototypes is not None and not self.source:
             for dictionary in dictionaries:
-                dictionary.add(self.stored.transpose(0, 1).to(self.compute.device))
+                dictionary.add(self.stored_prototypes.transpose(0, 1).to(device))
 
     def loss(self, done: float) -> Tensor:
-        batch, sources = self._draw(done)
+        batch, sources = self._next_batch(done)
         batch = batch.to(self.compute.device)
         logits, features = self.logits_and_features(batch.images, batch.coordinates)
         self.remember(features[:sources], batch.targets[:sources])
         loss = segmentation_loss(logits, batch.targets, batch.known, self.weights)
-        if self._prototyping is not None:
-            parts = ((slice(sources, None), False), (slice(sources), True))
+        if self._prototype_loss is not None:
             terms = [
-                self._prototyping(features[at], logits[at], is_source, done)
-                for at, is_source in parts
-                if len(logits[at])
+                self._prototype_loss(features[crops], logits[crops], is_source, done)
+                for crops, is_source in ((slice(sources, None), False), (slice(sources), True))
+                if len(logits[crops])
             ]
             loss = loss + torch.stack(terms).sum()
         return loss
 
-    def _draw(self, done: float) -> tuple[Batch, int]:
-        """A batch, and how many of its first crops are the source's."""
-        teacher, steps = self.teacher, self._steps
+    def _next_batch(self, done: float) -> tuple[Batch, int]:
+        """Run the teacher if it is due. Return a batch, and how many of its first crops are from the source."""
+        teacher, settings, source, step = self.teacher, self.settings.teacher, self.source, self._steps
         self._steps += 1
-        if steps % _FOLLOW_EVERY == 0:
-            teacher.follow(self.network)
-        if self.source and done < self._begins:
-            return self.source.batch(), self.source.plan.batch
-        late = (done - self._begins) / (1 - self._begins)
-        support = float(np.interp(late, teacher.plan.fading, (1, 0)))
-        if not self._target or (steps % _LABEL_EVERY == 0 and done < _LAST_LABELS):
+        if step % settings.average_every == 0:
+            teacher.average.update(self.network.own_weights())
+        start = 1 - self.settings.teaching if source else 0.0
+        if source and done < start:
+            return source.batch(), source.plan.batch
+        progress = (done - start) / (1 - start)
+        fade = float(np.interp(progress, teacher.plan.fading, (1, 0)))
+        if not self._target or (step % settings.label_every == 0 and done < settings.label_until):
             if self._target:
-                plan = self._target.plan
-                teacher.go_on(_LABELLED_PER_TRAINED_PX * _LABEL_EVERY * plan.batch * plan.crop_px**2, late)
+                plan, labelled_steps = self._target.plan, settings.labelled_per_trained_px * settings.label_every
+                teacher.label_more(labelled_steps * plan.batch * plan.crop_px**2, progress)
             else:
-                teacher.begin()
-            trusted = teacher.trusted(float(np.interp(late, (0, 1), _TRUSTED)))
-            self._target = self.sampler_of(trusted.less_styled(support))
-        assert self._target
-        if not self.source:
+                teacher.label_first()
+            trusted = teacher.trusted(float(np.interp(progress, (0, 1), settings.trusted_shares)))
+            self._target = self.sampler_of(trusted.less_randomised(fade))
+        if not source:
             return self._target.batch(), 0
-        sources = max(round(support * _SOURCE_SHARE * self.source.plan.batch), 1)
-        return self.source.batch(sources) + self._target.batch(max(self.source.plan.batch - sources, 1)), sources
+        sources = max(round(fade * self.settings.crops.from_source * source.plan.batch), 1)
+        return source.batch(sources) + self._target.batch(max(source.plan.batch - sources, 1)), sources

@@ -1,7 +1,8 @@
-"""From a proposal to labels that are safe to learn from.
+"""Filter the teacher's prediction into pseudo-labels that are safe to train on.
 
-A network that learns from its own drawing learns its errors too. So the drawing is held against two things that the
-network does not know: each structure's prior, and that an organ has much the same brightness throughout one scan.
+A network that is trained on its own predictions learns their errors too. So each prediction is checked against two
+things that the network does not know: the prior of each structure, and that an organ has about one intensity
+throughout a scan. Each voxel ends as a structure, as background, or as unknown, which the loss ignores.
 """
 
 import math
@@ -14,7 +15,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional as F
 
-from graftseg.labels.boxes import Box
+from graftseg.config.adaptation import FilteringSettings
 from graftseg.labels.maps import Mask
 from graftseg.store.priors import Prior
 from graftseg.training.pseudo_labels.candidates import Component, candidates_in, choose
@@ -22,175 +23,193 @@ from graftseg.training.pseudo_labels.predictions import RawPrediction
 from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.slice_cache import DARK, Entry
 
-_FAINTEST = 0.05  # no chance below this ever counts
-_HINTED = 0.2  # of the threshold: enough for a voxel that looks like the organ
-_SURE = 0.8
-_UNSURE = 0.15
-_STRAY = 0.3
-_LIT_SHARE = 0.15  # of its usual size: with so much of an organ lit, its dark part is something else
-_ALIKE_SPREADS, _LEAST_SPREAD = 3.0, 0.1
-_SPREAD_PER_CONTRAST = 0.1  # at least, since a bright organ fades towards its edges and with the coil's field
-_EVEN = 0.7  # of an organ, whose rim never has its look
-_REACH_PX, _GROWING_REACH_PX = 4, 7
-_SMALL = 0.85  # of its usual size
-_THIN = 0.45  # the share of its voxels that are not on its outline
-_SQUARE = (1, 3, 3)
+_IN_PLANE = (1, 3, 3)
 
 
 @dataclass(frozen=True)
 class PseudoLabels:
-    """`merit` ranks each drawn structure among other scans'. `false_positives` were drawn, and are background."""
+    """One scan's filtered labels. `false_positives` are the voxels that were predicted, but became background.
+
+    `scores` rank each structure that was found against the same structure in other scans.
+    """
 
     encoded: EncodedLabels
-    merit: dict[int, float]
+    scores: dict[int, float]
     false_positives: Mask
 
 
 def filter_pseudo_labels(
-    proposal: RawPrediction,
+    prediction: RawPrediction,
     entry: Entry,
     slices: Tensor,
     outermost: Mapping[int, Sequence[int]],
     priors: Sequence[Prior | None],
     keeps_dim_rim: bool,
+    settings: FilteringSettings,
 ) -> PseudoLabels:
-    probability, unknown_code = proposal.probability, len(priors) + 1
-    values = F.avg_pool2d(slices.float(), 3, 1, 1, count_include_pad=False).movedim(1, 0).numpy()
-    lit = (slices > (entry.darkest + DARK)[:, None, None]).any(1).numpy()
-    claims = {index: _Claim.of(index, proposal, lit, priors[index]) for index in outermost}
-    found = {index: candidates_in(claim.above(), proposal, priors[index]) for index, claim in claims.items()}
-    drawn = choose(found, proposal, priors)
-    looks = {i: look for i, piece in drawn.items() if (look := _Look.of(values, piece, proposal, priors[i]))}
-
-    def alike(index: int) -> Mask:
-        mask = claims[index].above(_HINTED if looks[index].may_grow else 1)
-        z, y, x = np.unravel_index(np.flatnonzero(mask), mask.shape)
-        mask[z, y, x] = looks[index].matches(values[:, z, y, x]) | (proposal.inner[z, y, x] > 0)
-        return _opened(mask) if _opened(drawn[index].mask).sum() > 0.7 * drawn[index].mask.sum() else mask
-
-    found |= {index: candidates_in(alike(index), proposal, priors[index]) for index in looks}
-    chosen = choose(found, proposal, priors)
-    codes, unknown = np.zeros_like(proposal.outer), proposal.torn.copy()
-    for index, piece in chosen.items():
-        may_grow = index in looks and looks[index].may_grow
-        reach_px = _GROWING_REACH_PX if may_grow else _REACH_PX
-        reach = np.round(reach_px * proposal.spacing[1:].mean() / proposal.spacing).astype(int)
-        box = tuple(slice(max(s.start - r - 1, 0), s.stop + r + 1) for s, r in zip(piece.box, reach, strict=True))
-        mask = np.zeros(codes.shape, bool)
-        mask[piece.box] = piece.mask
-        mask, claimed = mask[box], claims[index].above(box=box)
-        if index in looks:
-            mask, doubt = _outline(mask, claimed, looks[index].matches(values[:, *box]), reach, may_grow)
-            # An organ's rim and ends may be dimmer than its middle. Cut off at each round, they would wear it away.
-            if keeps_dim_rim:
-                beside = ndimage.maximum_filter(mask, tuple(2 * np.maximum(reach // 2, 1) + 1))
-                mask |= claimed & beside & (probability[box] > _SURE)
-                doubt &= ~mask
-            doubt |= mask & claimed & (probability[box] < _SURE * 2 * claims[index].threshold)
-        else:
-            hinted = (proposal.outer[box] == index + 1) & (probability[box] > _UNSURE)
-            doubt = ndimage.binary_propagation(mask, mask=hinted | mask) & (probability[box] < _SURE)
-        codes[box][mask & (claimed | (probability[box] < 0.5))] = index + 1  # a neighbour may look the same
-        unknown[box] |= doubt
-    for index in outermost:  # of a structure that comes and goes, a faint piece may be a true one
-        if not ((prior := priors[index]) and prior.is_expected):
-            unknown |= (proposal.outer == index + 1) & (probability > _UNSURE) & (probability < _SURE)
-    unknown &= (codes == 0) | (probability < _SURE) | proposal.torn
-    false_positives = (probability > _STRAY) & (codes == 0) & ~unknown
-    np.copyto(codes, proposal.inner, where=(codes > 0) & (proposal.inner > 0))
-    codes[unknown] = unknown_code
-    # An organ that was not found lies somewhere, so nothing is known to be outside it.
-    missed = {
-        each for i, own in outermost.items() if i not in chosen and (p := priors[i]) and p.is_expected for each in own
-    }
-    merit = {index: piece.probability * piece.fit**0.25 for index, piece in chosen.items()}
-    return PseudoLabels(
-        EncodedLabels.plain(codes, [index not in missed for index in range(len(priors))]), merit, false_positives
-    )
+    """Filter the `outermost` structures in five steps. A nested one is kept where the structure around it is."""
+    steps = _Steps(prediction, entry, slices, priors, settings)
+    # 1. Threshold each structure, and lower the threshold of one that has to be there until it is found.
+    candidates = {index: steps.threshold(index) for index in outermost}
+    # 2. Keep the connected component whose size and position best match the prior.
+    selected = choose(candidates, prediction, priors, settings)
+    # 3. Measure each organ's intensity in that component, drop the voxels that do not match it, and select again.
+    for index, component in selected.items():
+        if steps.measure_intensity(index, component):
+            candidates[index] = steps.match_intensity(index, component)
+    selected = choose(candidates, prediction, priors, settings)
+    # 4. Label the selected components, and mark the uncertain voxels around them as unknown.
+    for index, component in selected.items():
+        steps.label(index, component, keeps_dim_rim)
+    # 5. Make the rest background, except where it may hold a faint lesion or a missed organ.
+    return steps.finish(selected, outermost)
 
 
 @dataclass(frozen=True)
-class _Claim:
-    """The voxels that could be one structure's. If it has to be there, `threshold` falls until there are enough."""
+class _Intensity:
+    """An organ's intensity in one scan: for each channel, the middle of a range and half of its width.
 
-    proposal: RawPrediction
-    index: int
-    lit: Mask | None
-    threshold: float
-
-    @classmethod
-    def of(cls, index: int, proposal: RawPrediction, lit: Mask, prior: Prior | None) -> _Claim:
-        if not (prior and prior.is_expected):
-            return cls(proposal, index, None, 0.5)
-        usual = math.exp(prior.log_size.middle) / proposal.spacing.prod()
-        own = (proposal.outer == index + 1) & (proposal.probability > _FAINTEST)
-        is_lit = not prior.is_dark and (own & lit).sum() > _LIT_SHARE * usual
-        probabilities, least = (
-            np.sort(proposal.probability[own & lit if is_lit else own]),
-            usual / math.exp(2 * prior.log_size.scatter),
-        )
-        threshold = min(float(probabilities[-math.ceil(least)]), 0.5) if least < len(probabilities) else _FAINTEST
-        return cls(proposal, index, lit if is_lit else None, threshold)
-
-    def above(self, share: float = 1, box: Box = ()) -> Mask:
-        """Those that reach this share of the threshold: in `box`, or in the whole scan."""
-        least = max(self.threshold * share, _FAINTEST)
-        mask: Mask = (self.proposal.outer[box] == self.index + 1) & (self.proposal.probability[box] >= least)
-        return mask if self.lit is None else mask & self.lit[box]
-
-
-@dataclass(frozen=True)
-class _Look:
-    """An organ's brightness in one scan, by channel: the middle and spread of the densest half of its values.
-
-    Only an organ that was drawn small `may_grow`, or it would spread through all tissue of its brightness.
+    Only an organ that was predicted too small `may_grow`. Any other would spread through all tissue of its intensity.
     """
 
     middles: NDArray[np.float32]
-    spreads: NDArray[np.float32]
+    tolerances: NDArray[np.float32]
     may_grow: bool
 
-    @classmethod
-    def of(
-        cls, values: NDArray[np.float32], piece: Component, proposal: RawPrediction, prior: Prior | None
-    ) -> _Look | None:
-        """None unless it is an organ, and most of it has that look or the rest makes it too large: it may have two."""
-        own = piece.mask & (proposal.inner[piece.box] == 0)
+    def matches(self, values: NDArray[np.float32]) -> Mask:
+        channels = zip(values, self.middles, self.tolerances, strict=True)
+        mask: Mask = np.all([np.abs(channel - middle) < tolerance for channel, middle, tolerance in channels], 0)
+        return mask
+
+
+class _Steps:
+    """The steps of `filter_pseudo_labels`, in order, with what each leaves for the next."""
+
+    def __init__(
+        self,
+        prediction: RawPrediction,
+        entry: Entry,
+        slices: Tensor,
+        priors: Sequence[Prior | None],
+        settings: FilteringSettings,
+    ) -> None:
+        self.prediction, self.priors, self.settings = prediction, priors, settings
+        self.image = F.avg_pool2d(slices.float(), 3, 1, 1, count_include_pad=False).movedim(1, 0).numpy()
+        self.is_bright = (slices > (entry.darkest + DARK)[:, None, None]).any(1).numpy()
+        self.voxels: dict[int, NDArray[np.intp]] = {}  # the flat indices of those that could be each structure's
+        self.thresholds: dict[int, float] = {}
+        self.intensities: dict[int, _Intensity] = {}
+        self.codes, self.unknown = np.zeros_like(prediction.outer), prediction.ambiguous.copy()
+
+    def threshold(self, index: int) -> list[Component]:
+        """Threshold a structure at one half, or as much lower as an expected one needs for its least usual size."""
+        prediction, prior, floor = self.prediction, self.priors[index], self.settings.least_probability
+        voxels, threshold = np.flatnonzero((prediction.outer == index + 1) & (prediction.probability >= floor)), 0.5
+        if prior and prior.is_expected:
+            usual, bright = prior.size / prediction.spacing.prod(), voxels[self.is_bright.take(voxels)]
+            if not prior.is_dark and len(bright) > self.settings.bright_share * usual:
+                voxels = bright
+            least, ordered = usual / math.exp(2 * prior.log_size.scatter), np.sort(prediction.probability.take(voxels))
+            threshold = min(float(ordered[-math.ceil(least)]), 0.5) if least < len(ordered) else floor
+        self.voxels[index], self.thresholds[index] = voxels, threshold
+        return candidates_in(self._thresholded(index), prediction, prior, self.settings)
+
+    def measure_intensity(self, index: int, component: Component) -> bool:
+        """Measure an organ's intensity from the densest half of its values. Return whether it can be filtered by it."""
+        prediction, prior, settings = self.prediction, self.priors[index], self.settings
+        own = component.mask & (prediction.inner[component.box] == 0)
         if not (prior and prior.is_organ and own.any()):
-            return None
-        if ndimage.minimum_filter(own, _SQUARE, mode="constant").sum() < _THIN * own.sum():
-            return None  # a thin wall's values are mixed with its neighbours' throughout
-        probabilities, found = proposal.probability[piece.box][own], values[:, *piece.box][:, own]
-        ordered = np.sort(found[:, probabilities >= np.quantile(probabilities, 0.3)])
+            return False
+        if ndimage.minimum_filter(own, _IN_PLANE, mode="constant").sum() < settings.interior_share * own.sum():
+            return False  # a thin wall's values are mixed with its neighbours' throughout
+        image, probabilities = self.image[:, *component.box], prediction.probability[component.box][own]
+        inside, around = image[:, own], image[:, ~component.mask]
+        ordered = np.sort(inside[:, probabilities >= np.quantile(probabilities, 0.3)])
         half = ordered.shape[1] // 2
         widths = ordered[:, half:] - ordered[:, : ordered.shape[1] - half]
-        lows = ordered[np.arange(len(ordered)), widths.argmin(1)]
-        around = values[:, *piece.box][:, ~piece.mask]
-        contrast = np.abs(lows - np.median(around, 1)) if around.size else 0
-        spreads = np.maximum(widths.min(1) / 1.35, _SPREAD_PER_CONTRAST * contrast)
-        excess = piece.mask.sum() * proposal.spacing.prod() / math.exp(prior.log_size.middle)
-        look = cls(lows + widths.min(1) / 2, spreads.clip(_LEAST_SPREAD), bool(excess < _SMALL))
-        share = look.matches(found).mean()
-        return look if share >= _EVEN or excess**2 * share > 1 else None
+        low, width = ordered[np.arange(len(ordered)), widths.argmin(1)], widths.min(1)
+        # Half of a normal distribution spans 1.35 standard deviations. The deviation is at least a tenth of the
+        # contrast, since a bright organ fades towards its edges and with the coil's field.
+        contrast = np.abs(low - np.median(around, 1)) if around.size else 0
+        deviation = np.maximum(width / 1.35, 0.1 * contrast).clip(0.1)
+        relative_size = component.mask.sum() * prediction.spacing.prod() / prior.size
+        may_grow = bool(relative_size < settings.small_share)
+        intensity = _Intensity(low + width / 2, settings.intensity_tolerance_sd * deviation, may_grow)
+        # An organ may have two intensities. It is cut to one only if that is most of it, or if it is too large.
+        share = intensity.matches(inside).mean()
+        if share >= settings.uniform_share or relative_size**2 * share > 1:
+            self.intensities[index] = intensity
+        return index in self.intensities
 
-    def matches(self, values: NDArray[np.float32]) -> Mask:
-        parts = zip(values, self.middles, self.spreads, strict=True)
-        alike: Mask = np.all([np.abs(own - middle) < _ALIKE_SPREADS * spread for own, middle, spread in parts], 0)
-        return alike
+    def match_intensity(self, index: int, component: Component) -> list[Component]:
+        """Threshold an organ again, and keep only the voxels that have its intensity or are nested in it."""
+        intensity, settings = self.intensities[index], self.settings
+        mask = self._thresholded(index, settings.growth_factor if intensity.may_grow else 1)
+        z, y, x = np.unravel_index(np.flatnonzero(mask), mask.shape)
+        mask[z, y, x] = intensity.matches(self.image[:, z, y, x]) | (self.prediction.inner[z, y, x] > 0)
+        if _opened(component.mask).sum() > settings.opening_share * component.mask.sum():
+            mask = _opened(mask)
+        return candidates_in(mask, self.prediction, self.priors[index], settings)
+
+    def label(self, index: int, component: Component, keeps_dim_rim: bool) -> None:
+        """Write a component into `codes`, and mark the uncertain voxels in and around it as `unknown`."""
+        prediction, settings, intensity = self.prediction, self.settings, self.intensities.get(index)
+        reach_px = settings.growing_reach_px if intensity and intensity.may_grow else settings.reach_px
+        reach = np.round(reach_px * prediction.spacing[1:].mean() / prediction.spacing).astype(int)
+        box = tuple(slice(max(s.start - r - 1, 0), s.stop + r + 1) for s, r in zip(component.box, reach, strict=True))
+        mask, thresholded = component.mask_in(prediction)[box], self._thresholded(index)[box]
+        probability, confident = prediction.probability[box], settings.confident_probability
+        if intensity:
+            matching = intensity.matches(self.image[:, *box])
+            mask, uncertain = _outline(mask, thresholded, matching, reach, intensity.may_grow)
+            # An organ's rim and ends may be dimmer than its middle. Cutting them in every round would erode it.
+            if keeps_dim_rim:
+                beside = ndimage.maximum_filter(mask, tuple(2 * np.maximum(reach // 2, 1) + 1))
+                mask |= thresholded & beside & (probability > confident)
+                uncertain &= ~mask
+            uncertain |= mask & thresholded & (probability < confident * 2 * self.thresholds[index])
+        else:
+            possible = (prediction.outer[box] == index + 1) & (probability > settings.uncertain_probability)
+            uncertain = ndimage.binary_propagation(mask, mask=possible | mask) & (probability < confident)
+        self.codes[box][mask & (thresholded | (probability < 0.5))] = index + 1  # a neighbour may match in intensity
+        self.unknown[box] |= uncertain
+
+    def finish(self, selected: Mapping[int, Component], outermost: Mapping[int, Sequence[int]]) -> PseudoLabels:
+        """Decide which unlabelled voxels are background, and add the nested structures."""
+        prediction, settings, codes, unknown = self.prediction, self.settings, self.codes, self.unknown
+        probability, annotated = prediction.probability, np.ones(len(self.priors), bool)
+        is_unsure = probability < settings.confident_probability
+        for index, members in outermost.items():
+            if not ((prior := self.priors[index]) and prior.is_expected):  # a faint lesion may be a true one
+                unknown |= (prediction.outer == index + 1) & (probability > settings.uncertain_probability) & is_unsure
+            elif index not in selected:  # a missed organ lies somewhere, so no voxel is known to be outside it
+                annotated[members] = False
+        unknown &= (codes == 0) | is_unsure | prediction.ambiguous
+        false_positives = (probability > settings.false_positive_probability) & (codes == 0) & ~unknown
+        np.copyto(codes, prediction.inner, where=(codes > 0) & (prediction.inner > 0))
+        codes[unknown] = len(annotated) + 1
+        scores = {index: component.probability * component.fit**0.25 for index, component in selected.items()}
+        return PseudoLabels(EncodedLabels.plain(codes, annotated.tolist()), scores, false_positives)
+
+    def _thresholded(self, index: int, factor: float = 1) -> Mask:
+        """Return the structure's voxels whose probability reaches its threshold times `factor`."""
+        voxels, mask = self.voxels[index], np.zeros(self.codes.shape, bool)
+        mask.put(voxels, self.prediction.probability.take(voxels) >= self.thresholds[index] * factor)
+        return mask
 
 
-def _outline(mask: Mask, claimed: Mask, alike: Mask, reach: NDArray[np.int_], may_grow: bool) -> tuple[Mask, Mask]:
-    """An organ with its rim, whose values are mixed, and what is in doubt: its holes, and what it could go on into."""
+def _outline(mask: Mask, thresholded: Mask, matching: Mask, reach: NDArray[np.intp], grows: bool) -> tuple[Mask, Mask]:
+    """Return an organ with its partial-volume rim, and the uncertain voxels: its holes, and matching tissue nearby."""
     filled = ndimage.binary_fill_holes(mask, ndimage.generate_binary_structure(2, 1)[None])
-    mask = filled & (mask | alike)
-    mask |= _dilated(mask) & (claimed | alike if may_grow else claimed)
-    near = _opened(alike & ndimage.maximum_filter(mask, tuple(2 * reach + 1)))
+    mask = filled & (mask | matching)
+    mask |= _dilated(mask) & (thresholded | matching if grows else thresholded)
+    near = _opened(matching & ndimage.maximum_filter(mask, tuple(2 * reach + 1)))
     return mask, (_dilated(ndimage.binary_propagation(mask, mask=near | mask)) | filled) & ~mask
 
 
 def _dilated(mask: Mask) -> Mask:
-    return ndimage.maximum_filter(mask, _SQUARE)
+    return ndimage.maximum_filter(mask, _IN_PLANE)
 
 
 def _opened(mask: Mask) -> Mask:
-    return _dilated(ndimage.minimum_filter(mask, _SQUARE))
+    return _dilated(ndimage.minimum_filter(mask, _IN_PLANE))
