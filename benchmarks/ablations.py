@@ -1,9 +1,10 @@
-"""The adaptation paper's ablations and our own, from CT to MRI, and how well the signs track Dice.
+"""The adaptation paper's ablations and our own, from CT to MRI, and how well the quality estimates track Dice.
 
     python benchmarks/ablations.py DATA --seeds 0 1 2 --out benchmarks/runs
 
-All runs go on from one network that was trained on the restyled source alone, and are scored on the labels of the
-target's training scans. Runs that --out already has are not repeated. The signs are taken from every run in it.
+All runs continue from one network that was trained on the domain-randomised source alone, and are scored on the
+labels of the target's training scans. Runs that --out already has are not repeated. The quality estimates are taken
+from every run in it.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from scipy.stats import spearmanr
 from graftseg.store.adaptation import QualityEstimates
 
 BOTH = "similarity = 0.05\ncontrast = 0.02\n"
-FIRST = {"style": "teaching = 0\n", "no-style": "teaching = 0\nstyle = 0\n"}
+SOURCE_ONLY = {"style": "teaching = 0\n", "no-style": "teaching = 0\nstyle = 0\n"}
 VARIANTS = {
     "neither": ("", "similarity = 0\ncontrast = 0\n"),
     "both": ("", BOTH),
@@ -44,8 +45,8 @@ def dice_of(data: Path, out: Path, adaptation: str, prototypes: str, *options: o
     return json.loads((out / "results.json").read_text())["target"]["dice"]
 
 
-def tracking(folder: Path) -> dict[str, float]:
-    """Spearman's correlation of each sign with Dice, over the structures of every run."""
+def correlations(folder: Path) -> dict[str, float]:
+    """Return Spearman's correlation of each quality estimate with Dice, over the structures of every run."""
     runs = [run for file in folder.glob("*/results.json") if (run := json.loads(file.read_text())).get("adaptation")]
     pairs = [
         (QualityEstimates(**estimates), run["target"]["structures"][name])
@@ -53,9 +54,9 @@ def tracking(folder: Path) -> dict[str, float]:
         for name, estimates in run["adaptation"]["signs"].items()
     ]
     found = {"runs": len(runs)}
-    for sign in (*QualityEstimates.model_fields, "quality"):
-        values = [(getattr(estimates, sign) or 0, dice) for estimates, dice in pairs]
-        found[sign] = round(float(spearmanr(values).statistic), 2)
+    for key in (*QualityEstimates.model_fields, "quality"):
+        values = [(getattr(estimates, key) or 0, dice) for estimates, dice in pairs]
+        found[key] = round(float(spearmanr(values).statistic), 2)
     return found
 
 
@@ -65,13 +66,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
-    for name, adaptation in FIRST.items():
+    for name, adaptation in SOURCE_ONLY.items():
         print(name, dice_of(given.data, given.out / name, adaptation, "", "--steps", 350), flush=True)
     for name, (adaptation, prototypes) in VARIANTS.items() if given.seeds else ():
         settings = f"teaching = 1\n{adaptation}", prototypes, "--start", given.out / "style", "--steps", 110
         found = [dice_of(given.data, given.out / f"{name}-{s}", *settings, "--seed", s) for s in given.seeds]
         print(f"{name} {fmean(found):.2f} {found}", flush=True)
-    print(tracking(given.out))
+    print(correlations(given.out))
 
 
 if __name__ == "__main__":

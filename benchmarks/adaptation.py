@@ -5,7 +5,7 @@
     python benchmarks/adaptation.py DATA mri from --start benchmarks/runs/mri --minutes 10 --out benchmarks/runs/from
 
 The modality that is named has the labels. `learn` is scored on both: on its own it is "supervised on the target" for
-the other direction, and on the other "no adaptation". `adapt` is shown the other's training images.
+the other direction, and on the other "no adaptation". `adapt` is given the other's training images.
 """
 
 import argparse
@@ -28,7 +28,7 @@ SETS = {"mri": Step("chaos", (1, 2, 3, 4)), "ct": Step("btcv", (1, 2, 3, 6))}
 
 
 def scores(model: graftseg.Model, root: Path, step: Step, part: str, cases: int | None) -> dict[str, object]:
-    """The newest expert's, on whole scans, and its Dice on only the slices that hold an organ.
+    """Return the newest expert's scores on whole scans, and its Dice on only the slices that hold an organ.
 
     `routed` counts the scans that `predict` would send to it by itself.
     """
@@ -40,12 +40,12 @@ def scores(model: graftseg.Model, root: Path, step: Step, part: str, cases: int 
         result = model.predict(case.images[0])
         routed += result.experts == (expert,)
         result = result if result.experts == (expert,) else model.predict(case.images[0], expert=expert)
-        held = np.isin(labels.values, step.values).any((1, 2))
+        has_organ = np.isin(labels.values, step.values).any((1, 2))
         for name, reference in ((names[value], labels.values == value) for value in step.values):
             whole = score(case.name, name, result.layer(name), reference, scan.geometry.spacing_mm)
             found["dice"][name].append(whole.dice)
             found["asd_mm"][name] += [] if whole.asd is None else [whole.asd]
-            found["organ_slices"][name].append(dice(result.layer(name)[held], reference[held]))
+            found["organ_slices"][name].append(dice(result.layer(name)[has_organ], reference[has_organ]))
     means = {metric: {name: fmean(each) for name, each in own.items() if each} for metric, own in found.items()}
     return {metric: round(fmean(own.values()), 2) for metric, own in means.items()} | {
         "structures": {name: round(mean, 2) for name, mean in means["dice"].items()},
@@ -61,13 +61,11 @@ def parse() -> argparse.Namespace:
     parser.add_argument("way", choices=("learn", "source", "from"))
     parser.add_argument("--start", type=Path, help="an earlier --out, whose newest expert gives the first weights")
     parser.add_argument("--part", default="test", choices=("test", "train"), help="whose labels score the result")
-    parser.add_argument("--cases", type=int, help="score only so many")
+    parser.add_argument("--cases", type=int, help="score only this many cases")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the model and results.json")
     given, options = parser.parse_known_args()  # the rest go to the command
-    given.options, given.threads = (
-        options,
-        int(options[options.index("--threads") + 1]) if "--threads" in options else None,
-    )
+    given.options = options
+    given.threads = int(options[options.index("--threads") + 1]) if "--threads" in options else None
     return given
 
 
@@ -80,9 +78,8 @@ def main() -> None:
         arguments = ["--from" if given.way == "from" else "--replaces", model.experts[-1]]
     with tempfile.TemporaryDirectory() as folder:
         if given.way != "from":
-            arguments += ["--source"] * (given.way == "source") + [
-                training_set(given.data, SETS[given.labelled], Path(folder))
-            ]
+            labelled = training_set(given.data, SETS[given.labelled], Path(folder))
+            arguments += ["--source", labelled] if given.way == "source" else [labelled]
         if given.way != "learn":
             arguments += ["--target", given.data / SETS[other].data / "train" / "imagesTr"]
         command = "learn" if given.way == "learn" else "adapt"

@@ -8,17 +8,18 @@ from PIL import Image
 from variants import HEART, derive, write_livers
 
 from graftseg import DataError, GraftsegError, Model
+from graftseg.config.recipe_files import load_recipe
 from graftseg.demo.phantoms import write_hearts
 
-FORMAT_2 = Path(__file__).parents[1] / "fixtures" / "format-2"
+FORMAT_2 = Path(__file__).parents[2] / "fixtures" / "format-2"
 
 
 @pytest.fixture
 def lenient(tmp_path):
-    """A recipe that stores whatever a few steps give."""
+    """Return a function that writes a recipe which stores an expert of any quality."""
 
-    def write(base="default", more=""):
-        (tmp_path / "lenient.toml").write_text(f'base = "{base}"\n[adaptation]\nleast_quality = 0\n{more}')
+    def write(base="default"):
+        (tmp_path / "lenient.toml").write_text(f'base = "{base}"\n[adaptation]\nleast_quality = 0\n')
         return tmp_path / "lenient.toml"
 
     return write
@@ -50,7 +51,7 @@ def test_an_inverted_target_in_the_second_of_two_channels_is_found(model, hearts
     assert model.evaluate(test).dice > 70
 
 
-def test_colour_pictures_teach_grey_ones(moles, new_moles, tmp_path):
+def test_colour_images_adapt_to_grey_ones(moles, new_moles, tmp_path):
     target, test = (shutil.copytree(data, tmp_path / data.name) for data in (moles, new_moles))
     for path in (*target.glob("images/*"), *test.glob("images/*")):
         Image.open(path).convert("L").save(path)
@@ -60,7 +61,7 @@ def test_colour_pictures_teach_grey_ones(moles, new_moles, tmp_path):
     assert model.evaluate(test).dice > 80
 
 
-def test_an_adaptation_that_makes_no_sense_is_not_stored(model, tmp_path, contents):
+def test_an_adaptation_of_too_low_quality_is_not_stored(model, tmp_path, contents):
     before, livers = contents(model.folder), write_livers(tmp_path / "livers", 3, 0, side=16)
     with pytest.raises(GraftsegError, match="did not work, and nothing was stored"):
         model.adapt(from_expert="heart", target=livers, name="liver", steps=6)
@@ -87,19 +88,25 @@ def test_the_papers_recipe_is_stored_routed_and_built_on_like_any_expert(model, 
     assert model.predict(scan).experts == ("further",)
 
 
-def test_an_expert_from_before_priors_adapts_with_its_guide(tmp_path):
+def test_an_expert_from_before_priors_adapts_with_its_auxiliary_label(tmp_path):
     model = Model(shutil.copytree(FORMAT_2 / "model", tmp_path / "model"), quiet=True)
     expert = model.adapt(from_expert="tumour", target=FORMAT_2 / "scans" / "liver.nii.gz", name="later", steps=2)
     assert expert.adaptation.estimates["tumour"].plausibility is None and expert.adaptation.verdict == "doubtful"
-    assert [guide.name for guide in expert.auxiliaries] == ["liver"] and expert.parents == {"tumour": "liver"}
+    assert [each.name for each in expert.auxiliaries] == ["liver"] and expert.parents == {"tumour": "liver"}
     assert model.predict(FORMAT_2 / "scans" / "liver.nii.gz", expert="later").status == "ok"
 
 
-def test_the_validation_cases_of_the_sources_split_never_teach(hearts, cts, tmp_path, lenient):
+def test_the_validation_cases_of_the_sources_split_are_never_trained_on(hearts, cts, tmp_path, lenient):
     data, names = shutil.copytree(hearts, tmp_path / "data"), [f"heart_10{number}" for number in range(10)]
     (data / "splits_final.json").write_text(json.dumps([{"train": names[:7], "val": names[7:]}]))
     expert = Model(tmp_path / "m", quiet=True).adapt(source=data, target=cts, name="ct", steps=1, recipe=lenient())
     assert expert.training.cases == 7
+
+
+def test_a_recipe_that_changes_one_reading_setting_keeps_the_targets_other_defaults(tmp_path):
+    (tmp_path / "own.toml").write_text("[adaptation.reading]\nleast_cases = 2\n")
+    own, default = (load_recipe(recipe).adaptation.reading for recipe in (tmp_path / "own.toml", "default"))
+    assert own == default.replace(least_cases=2)
 
 
 def test_every_bad_target_scan_is_listed(model, cts, tmp_path):
@@ -120,6 +127,7 @@ def test_every_bad_target_scan_is_listed(model, cts, tmp_path):
         ({"labels": {1: "a"}}, "keep their names"),
         ({"recipe": "cycle-prototypes"}, "needs --source"),
         ({"replaces": "heart"}, "cannot read this scan"),
+        ({"settings": {"teacher.label_every": 0}}, "adaptation.teacher.label_every=0"),
         ({}, "of one kind"),
     ],
 )

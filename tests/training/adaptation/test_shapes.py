@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from graftseg.config.adaptation import DEFAULT_QUALITY
 from graftseg.planning.shapes import measure
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.adaptation.shapes import shape_fits
@@ -24,5 +25,7 @@ def test_a_gap_in_a_wall_counts_against_the_wall_and_its_cavity():
         )
         for shape in measure(EncodedLabels.plain((wall + 2 * cavity).astype(np.uint8), [True] * 2), spacing.tolist())
     ]
-    whole, broken = (shape_fits({0: each, 1: cavity}, slices, spacing, priors) for each in (wall, wall & (x < 4)))
+    whole, broken = (
+        shape_fits({0: each, 1: cavity}, slices, spacing, priors, DEFAULT_QUALITY) for each in (wall, wall & (x < 4))
+    )
     assert min(whole.values()) > 0.95 and max(broken.values()) < 0.7
