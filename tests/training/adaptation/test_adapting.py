@@ -126,7 +126,7 @@ def test_every_bad_target_scan_is_listed(model, cts, tmp_path):
         ({"name": "Heart"}, "already has an expert"),
         ({"labels": {1: "a"}}, "keep their names"),
         ({"recipe": "cycle-prototypes"}, "needs --source"),
-        ({"replaces": "heart"}, "cannot read this scan"),
+        ({"replaces": "heart"}, "cannot join the family of 'heart'"),
         ({"settings": {"teacher.label_every": 0}}, "adaptation.teacher.label_every=0"),
         ({}, "of one kind"),
     ],
