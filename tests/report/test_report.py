@@ -1,4 +1,4 @@
-"""These use the small stored models: format 3 has two adaptations, and format 2 two families that grew."""
+"""These tests use the small stored models: format 3 has two adaptations, and format 2 has two families that grew."""
 
 import gc
 import json
@@ -17,17 +17,17 @@ from scipy.spatial.distance import cdist
 from variants import derive, voxels, write_livers
 
 from graftseg import GraftsegError, Model
-from graftseg.inference import segmenting
 from graftseg.inference.predictor import Predictor
+from graftseg.postprocessing import steps as postprocessing
 from graftseg.rendering.slices import ScanSlices
-from graftseg.report import examining, slices, writing
+from graftseg.report import analysis, viewer_slices, writing
 from graftseg.report.tsne import tsne
 from graftseg.scans import Scan
 from graftseg.store.folder import Snapshot
 
 ADAPTED, GROWN = (Path(__file__).parents[1] / "fixtures" / name / "model" for name in ("format-3", "format-2"))
-MARKUP = '</script><img id="planted" src="x.png">{{ 7 }}&amp; 肝'
-FILE_MARKUP = "<img id=planted src=x.png>"
+MARKUP = '</script><img id="injected" src="x.png">{{ 7 }}&amp; 肝'
+FILE_MARKUP = "<img id=injected src=x.png>"
 QUIET_BROWSER = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -36,16 +36,16 @@ def _blood(image, labels):
 
 
 @pytest.fixture
-def findings(monkeypatch, tmp_path):
-    """Writes a report, and returns what its page was made from."""
+def content_of(monkeypatch, tmp_path):
+    """Return a function that writes a report and returns its content."""
 
-    def find(model, *data):
+    def write(model, *data):
         seen, render = [], writing.render
         monkeypatch.setattr(writing, "render", lambda *given: seen.append(given[1]) or render(*given))
         Model(model, quiet=True).report(tmp_path / "report.html", data)
         return seen[-1]
 
-    return find
+    return write
 
 
 def test_a_model_alone_needs_no_torch_and_shows_no_pixel(tmp_path):
@@ -67,12 +67,12 @@ def test_a_model_alone_needs_no_torch_and_shows_no_pixel(tmp_path):
         ("link.html", "overwrite this input"),
     ],
 )
-def test_a_bad_place_is_refused_before_any_work(out, message, tmp_path, heart_scan, contents, monkeypatch):
+def test_a_bad_output_path_is_refused_before_any_work(out, message, tmp_path, heart_scan, contents, monkeypatch):
     model = Model(shutil.copytree(ADAPTED, tmp_path / "model"))
     (tmp_path / "link.html").symlink_to(scan := shutil.copy(heart_scan, tmp_path / "scan.nii.gz"))
     (tmp_path / "folder.html").mkdir()
     before = contents(tmp_path)
-    monkeypatch.delattr(examining, "examine")
+    monkeypatch.delattr(analysis, "analyse")
     with pytest.raises(GraftsegError, match=message):
         model.report(tmp_path / out, scan)
     assert contents(tmp_path) == before
@@ -85,42 +85,42 @@ def test_a_report_that_fails_leaves_the_old_one(tmp_path, heart_scan, contents):
     assert contents(tmp_path) == {Path("report.html"): b"old"}
 
 
-def test_each_step_scores_as_that_model_would_and_only_new_masks_are_predicted(findings, tmp_path, monkeypatch):
+def test_each_step_scores_as_that_model_would_and_only_new_masks_are_predicted(content_of, tmp_path, monkeypatch):
     livers, counts, predict = write_livers(tmp_path / "livers", 2, seed=1), [], Predictor.predict
     whole = Model(GROWN, quiet=True).evaluate(livers)
     first = Model(shutil.copytree(GROWN, tmp_path / "first"), quiet=True)
     manifest = json.loads((GROWN / "model.json").read_text())
     (first.folder / "model.json").write_text(json.dumps(manifest | {"experts": manifest["experts"][:1]}))
     liver = first.evaluate(livers).dice
-    monkeypatch.setattr(Predictor, "predict", lambda p, scan: counts.append(len(p.candidates)) or predict(p, scan))
-    (found,) = findings(GROWN, livers).sets
+    monkeypatch.setattr(Predictor, "predict", lambda p, *given: counts.append(len(p.candidates)) or predict(p, *given))
+    (found,) = content_of(GROWN, livers).sets
     assert found.evaluation == whole and "Not scored" not in str(found.notes)
     assert found.dice_by_step[1:] == [whole.dice] * 3 and found.forgotten == 0
     assert found.dice_by_step[0] == pytest.approx(liver / 2, abs=2), "the tumours were not yet learned"
     assert counts == [4, 1] * 2
 
 
-def test_steps_that_refuse_a_set_have_no_dice_and_a_fall_shows_as_forgotten(findings, new_hearts, tmp_path):
+def test_steps_that_refuse_a_set_have_no_dice_and_a_drop_shows_as_forgotten(content_of, new_hearts, tmp_path):
     hearts = derive(new_hearts, tmp_path / "hearts", {"left_heart": 1}, lambda image, labels: (image, labels > 1))
-    (found,) = findings(GROWN, hearts).sets
+    (found,) = content_of(GROWN, hearts).sets
     assert found.dice_by_step[:2] == [None, None] and found.dice_by_step[3] == found.evaluation.dice
     case = found.cases[0]
     steps = [None, [case.scores[0].with_dice(90)], None, [case.scores[0].with_dice(70)]]
     assert replace(found, cases=[replace(case, steps=steps)]).forgotten == 20
 
 
-def test_labels_that_the_model_does_not_know_give_signs_and_say_why(findings, new_hearts):
-    (found,) = findings(ADAPTED, new_hearts).sets
+def test_labels_that_the_model_does_not_know_give_quality_estimates_and_say_why(content_of, new_hearts):
+    (found,) = content_of(ADAPTED, new_hearts).sets
     assert not found.structures and "has none of its structures" in found.notes[0]
     assert found.quality > 0.5 and all(case.sizes["blood"] > 10 and case.unit == "ml" for case in found.cases)
 
 
-def test_the_signs_judge_the_mask_that_is_shown(findings, heart_scan, monkeypatch):
-    """The network is the same each time. Only the step after it, which makes the shown mask, differs."""
+def test_the_quality_estimates_describe_the_mask_that_is_shown(content_of, heart_scan, monkeypatch):
+    """The network is the same each time. Only the postprocessing, which makes the shown mask, differs."""
 
     def estimates(change):
-        monkeypatch.setattr(segmenting, "drop_strays", lambda labels, *_: change(labels))
-        (case,) = findings(ADAPTED, heart_scan).sets[0].cases
+        monkeypatch.setattr(postprocessing, "remove_small_components", lambda labels, *_: change(labels))
+        (case,) = content_of(ADAPTED, heart_scan).sets[0].cases
         return case.estimates["blood"]
 
     clean, spoilt = estimates(lambda _: None), estimates(lambda labels: labels[:, :14].fill(1))
@@ -129,59 +129,59 @@ def test_the_signs_judge_the_mask_that_is_shown(findings, heart_scan, monkeypatc
     assert estimates(lambda labels: labels.fill(0)).quality == 0
 
 
-def test_an_adaptation_without_a_first_expert_is_plotted_from_the_backbone(findings, new_moles, tmp_path):
+def test_an_adaptation_without_a_baseline_expert_is_plotted_from_the_backbone(content_of, new_moles, tmp_path):
     source = shutil.copytree(new_moles, tmp_path / "source")
     for path in (source / "images").iterdir():
         ImageOps.invert(Image.open(path)).convert("L").save(path)
-    assert not findings(ADAPTED, new_moles).alignments
-    alignment = findings(ADAPTED, source, new_moles / "images").alignments["mole"]
-    assert alignment.start is None and alignment.cases == (3, 3)
-    assert alignment.before.places != alignment.after.places
+    assert not content_of(ADAPTED, new_moles).alignments
+    alignment = content_of(ADAPTED, source, new_moles / "images").alignments["mole"]
+    assert alignment.baseline is None and alignment.cases == (3, 3)
+    assert alignment.before.coordinates != alignment.after.coordinates
 
 
-def test_an_expert_that_learned_the_source_stands_for_before(findings, heart_scan, cts, monkeypatch):
+def test_an_expert_that_learned_the_source_is_the_baseline(content_of, heart_scan, cts, monkeypatch):
     model = Snapshot.open(ADAPTED)
     heart, ct, mole = model.experts
     adaptation = ct.adaptation.replace(started_from=None, had_source=True)
-    experts = heart, ct.replace(adaptation=adaptation), mole
-    monkeypatch.setattr(Snapshot, "open", lambda _: replace(model, experts=experts))
-    alignment = findings(ADAPTED, heart_scan, cts / "imagesTr" / "heart_500_0000.nii.gz").alignments["ct"]
-    assert (alignment.start, alignment.cases) == ("heart", (1, 1))
+    model = replace(model, experts=(heart, ct.replace(adaptation=adaptation), mole))
+    monkeypatch.setattr(Snapshot, "open", lambda *_: model)
+    alignment = content_of(ADAPTED, heart_scan, cts / "imagesTr" / "heart_500_0000.nii.gz").alignments["ct"]
+    assert (alignment.baseline, alignment.cases) == ("heart", (1, 1))
 
 
 def test_tsne_keeps_neighbours_together_and_repeats():
     groups = np.arange(150) % 5
     features = np.random.default_rng(0).normal(size=(150, 40)) + 9 * np.eye(40)[groups]
-    places = tsne(features)
-    assert (groups[cdist(places, places).argsort(1)[:, :20]] == groups[:, None]).all()
-    assert np.array_equal(places, tsne(features)) and (places.min(), places.max()) == pytest.approx((0, 1), abs=1e-6)
+    points = tsne(features)
+    assert (groups[cdist(points, points).argsort(1)[:, :20]] == groups[:, None]).all()
+    assert np.array_equal(points, tsne(features)) and (points.min(), points.max()) == pytest.approx((0, 1), abs=1e-6)
     assert np.isfinite(tsne(np.ones((2, 3)))).all()
 
 
-@pytest.mark.parametrize("shape", [(200, 200, 20), (1000, 1000)], ids=["volume", "picture"])
+@pytest.mark.parametrize("shape", [(200, 200, 20), (1000, 1000)], ids=["volume", "2D image"])
 def test_500_cases_of_pure_noise_stay_under_25_mb(shape):
     noise = np.random.default_rng(0).random(shape)
     scan = Scan.from_array(noise, (1, 1, 1) if len(shape) == 3 else None)
-    masks = [(scan.pixels[0] > cut, scan.pixels[0] < cut / 50) for cut in (0.5, 0.99)]
-    reel = slices.reel(ScanSlices(scan), lambda: masks, slices.allowance(500))
-    assert reel.slides and 500 * len(json.dumps(asdict(reel))) < 20e6
+    masks = [("noise", scan.pixels[0] > cut, scan.pixels[0] < cut / 50) for cut in (0.5, 0.99)]
+    stack = viewer_slices.encode_slices(ScanSlices(scan), lambda: masks, viewer_slices.bytes_per_case(500))
+    assert stack.slices and 500 * len(json.dumps(asdict(stack))) < 20e6
 
 
-def test_no_scan_is_kept_once_its_case_is_done(findings, hearts, monkeypatch):
-    alive, reel = [], examining.reel
+def test_no_scan_is_kept_once_its_case_is_done(content_of, hearts, monkeypatch):
+    alive, encode_slices = [], analysis.encode_slices
 
     def counted(*given):
         alive.append(sum(type(each) is Scan for each in gc.get_objects()))
-        return reel(*given)
+        return encode_slices(*given)
 
-    monkeypatch.setattr(examining, "reel", counted)
-    findings(ADAPTED, hearts / "imagesTr")
+    monkeypatch.setattr(analysis, "encode_slices", counted)
+    content_of(ADAPTED, hearts / "imagesTr")
     assert len(alive) == 10 and max(alive) <= alive[0] + 2
 
 
 @pytest.fixture(scope="module")
 def clinic_data(tmp_path_factory, new_hearts, cts, new_moles):
-    """Labelled MRI with a damaged case, labelled CT, and an inbox with a stranger. The structure's name is markup."""
+    """Return labelled MRI with a damaged case, labelled CT, and an inbox with an unknown image. Names are markup."""
     root = tmp_path_factory.mktemp("data")
     mri, ct = (derive(data, root / name, {MARKUP: 1}, _blood) for name, data in (("mri", new_hearts), ("ct", cts)))
     for name in ("imagesTr/damaged_0000.nii.gz", "labelsTr/damaged.nii.gz"):
@@ -196,8 +196,9 @@ def report(tmp_path_factory, clinic_data):
     out, model = tmp_path_factory.mktemp("report") / "report.html", Snapshot.open(ADAPTED)
     renamed = [e.replace(structures=(e.structures[0].replace(name=MARKUP),)) for e in model.experts]
     renamed[2] = renamed[2].replace(name=MARKUP, family=MARKUP)
+    model = replace(model, experts=tuple(renamed))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Snapshot, "open", lambda _: replace(model, experts=tuple(renamed)))
+        patch.setattr(Snapshot, "open", lambda *_: model)
         Model(ADAPTED, quiet=True).report(out, clinic_data)
     return out
 
@@ -246,7 +247,7 @@ def test_names_stay_text_and_the_policy_admits_nothing_else(page):
     expect(page.locator("#rows tbody th")).to_have_text(MARKUP)
     expect(page.locator("#route dd").first).to_have_text(MARKUP)
     expect(page.locator("#model h4").last).to_have_text(f"Expert {MARKUP}")
-    assert page.locator("#planted, img").count() == 0
+    assert page.locator("#injected, img").count() == 0
     policy = page.locator("meta[http-equiv]").get_attribute("content")
     assert policy.startswith("default-src 'none'") and "unsafe" not in policy
 
@@ -260,7 +261,7 @@ def test_cases_come_worst_first_after_those_without_a_mask(page):
     assert len(margins) == 6 and margins == sorted(margins, key=float) and float(margins[-1]) < 1
 
 
-def test_the_viewer_draws_exactly_the_prediction_and_the_reference(page, clinic_data):
+def test_the_viewer_shows_exactly_the_prediction_and_the_reference(page, clinic_data):
     _choose(page, "heart_201")
     number = int(re.search(r"slice (\d)", page.inner_text("#caption"))[1])
     mask = Model(ADAPTED).predict(clinic_data[0] / "imagesTr" / "heart_201_0000.nii.gz").mask
@@ -270,8 +271,8 @@ def test_the_viewer_draws_exactly_the_prediction_and_the_reference(page, clinic_
         ("#predictions .area", mask),
         ("#references path", voxels(clinic_data[0] / "labelsTr" / "heart_201.nii.gz")),
     ):
-        drawn = np.reshape(page.locator(selector).evaluate(inside), (64, 64))
-        assert drawn.any() and np.array_equal(drawn, labels[::-1, ::-1, number - 1].T > 0)
+        painted = np.reshape(page.locator(selector).evaluate(inside), (64, 64))
+        assert painted.any() and np.array_equal(painted, labels[::-1, ::-1, number - 1].T > 0)
     padded = np.pad(mask[..., number - 1] > 0, 1)
     edges = sum(np.count_nonzero(np.diff(padded, axis=axis)) for axis in (0, 1))
     assert page.locator("#predictions [stroke]").evaluate("path => path.getTotalLength()") == edges
@@ -289,7 +290,7 @@ def test_the_keyboard_works_the_viewer(page):
         page.keyboard.press(key)
         expect(page.locator(layer)).to_be_hidden()
     page.keyboard.press("z")
-    expect(page.locator("#picture")).not_to_have_attribute("viewBox", "0 0 64 64")
+    expect(page.locator("#canvas")).not_to_have_attribute("viewBox", "0 0 64 64")
 
 
 def test_the_mouse_works_the_viewer(page):
@@ -303,11 +304,11 @@ def test_the_mouse_works_the_viewer(page):
     expect(page.locator("#caption")).to_have_text("slice 2 of 3")
 
 
-def test_the_matrix_and_the_adaptations_plot_are_shown(page):
-    mri, ct = (row.locator("td").all_inner_texts() for row in page.locator("#steps tbody tr").all())
+def test_the_forgetting_matrix_and_the_tsne_are_shown(page):
+    mri, ct = (row.locator("td").all_inner_texts() for row in page.locator("#forgetting tbody tr").all())
     assert mri == [mri[0]] * 3 + ["0.0"] and ct == ["\N{EN DASH}", ct[1], ct[1], "0.0"] and float(ct[1]) > 50
     plotted, unplotted = page.locator("#adaptation article").all()
-    assert [plotted.locator(f".clouds {mark}").count() for mark in ("svg", "circle", ".cross")] == [2, 480, 480]
+    assert [plotted.locator(f".embeddings {mark}").count() for mark in ("svg", "circle", ".cross")] == [2, 480, 480]
     expect(unplotted).to_contain_text("needs both kinds")
 
 

@@ -1,4 +1,4 @@
-"""Setting a predicted label map beside a case's labels, structure by structure."""
+"""Pairing each structure's predicted mask with its reference mask, however the model and the data nest them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +15,6 @@ from graftseg.runtime.errors import DataError
 if TYPE_CHECKING:
     from graftseg.inference.result import Result
 
-Pair = tuple[str, Mask, Mask]
-"""A structure's name, prediction and reference."""
-
 
 @dataclass(frozen=True)
 class NamedMap:
@@ -29,7 +26,7 @@ class NamedMap:
 
     @classmethod
     def of(cls, result: Result) -> NamedMap:
-        """Raises DataError if the result has no map."""
+        """Return the result's label map, or raise DataError if its scan was refused."""
         if result.voxels is None:
             raise DataError(f"unrecognized. {result.message}")
         return cls(result.voxels, result.labels, result.parents)
@@ -37,14 +34,14 @@ class NamedMap:
 
 @dataclass(frozen=True)
 class Prediction:
-    """A map and, for each of the data's structures, the values in it that count as that.
+    """A predicted label map, with the `values` in it that count as each of the data's structures.
 
     `overlaps` has the whole mask of each value whose structure was learned as overlapping another.
-    `nested` has the places of each inner and outer structure of the data that the model nests.
+    `nested` has the indices of each inner and outer structure of the data that the model nests.
     """
 
     voxels: LabelMap
-    counted: Sequence[Collection[int]]
+    values: Sequence[Collection[int]]
     overlaps: Mapping[int, Mask] = field(default_factory=dict)
     nested: Sequence[tuple[int, int]] = ()
 
@@ -56,73 +53,65 @@ class Prediction:
         names: Sequence[str],
         overlaps: Mapping[int, Mask] | None = None,
     ) -> Prediction:
-        """A map, to be held against the data's `structures`, which the model calls `names`."""
-        counted = counted_as(structures, names, predicted.labels, predicted.parents)
-        return cls(predicted.voxels, counted, overlaps or {}, nested_pairs(names, predicted.parents))
+        """Match a label map with the data's `structures`, which the model calls `names`.
+
+        A predicted structure that the data does not label counts as the one around it: in a data set without tumour
+        labels, a tumour is liver. One that the data does label counts towards every region that covers it.
+        """
+        indices = {name_key(name): index for index, name in enumerate(names)}
+
+        def labelled(candidates: Sequence[str]) -> list[int]:
+            return [indices[key] for key in map(name_key, candidates) if key in indices]
+
+        parents = predicted.parents
+        chains = {value: labelled([name, *ancestors(name, parents)]) for value, name in predicted.labels.items()}
+        nearest = {value: structures[chain[0]] for value, chain in chains.items() if chain}
+        values = [[value for value in nearest if nearest[value].members <= each.members] for each in structures]
+        nested = [
+            (inner, outer)
+            for name in parents
+            for inner in labelled([name])
+            for outer in labelled(ancestors(name, parents))
+        ]
+        return cls(predicted.voxels, values, overlaps or {}, nested)
 
     @classmethod
     def empty(cls, labels: Labels) -> Prediction:
         return cls(np.zeros_like(labels.values), [()] * len(labels.annotated))
 
 
-def counted_as(
-    structures: Sequence[Structure],
-    names: Sequence[str],
-    labels: Mapping[int, str],
-    parents: Mapping[str, str],
-) -> list[list[int]]:
-    """For each of the data's structures, called `names`, the predicted values that count as it.
-
-    A predicted structure that the data does not label counts as the one around it: to a data set with no
-    tumours, a tumour is liver. One that it does label counts towards every region that covers it.
-    """
-    by_key = {name_key(name): structure for name, structure in zip(names, structures, strict=True)}
-    nearest = {
-        value: next((by_key[key] for key in map(name_key, (name, *ancestors(name, parents))) if key in by_key), None)
-        for value, name in labels.items()
-    }
-    return [[v for v, found in nearest.items() if found and found.members <= s.members] for s in structures]
-
-
-def nested_pairs(names: Sequence[str], parents: Mapping[str, str]) -> list[tuple[int, int]]:
-    places = {name_key(name): place for place, name in enumerate(names)}
-    pairs = ((name_key(inner), name_key(outer)) for inner in parents for outer in ancestors(inner, parents))
-    return [(places[inner], places[outer]) for inner, outer in pairs if inner in places and outer in places]
-
-
-def named_pairs(
-    predicted: Prediction, labels: Labels, structures: Sequence[Structure], names: Sequence[str | None]
-) -> Iterator[Pair]:
-    """`mask_pairs` of the structures that have a name."""
-    return ((name, mask, truth) for i, mask, truth in mask_pairs(predicted, labels, structures) if (name := names[i]))
-
-
 def mask_pairs(
     predicted: Prediction, labels: Labels, structures: Sequence[Structure]
 ) -> Iterator[tuple[int, Mask, Mask]]:
-    """Index, prediction and reference of each structure that the case was labelled for, less ignored voxels."""
-    counted = [set(values) for values in predicted.counted]
+    """Yield the index, prediction and reference of each structure that the case was annotated for.
+
+    Voxels that the labels ignore are left out of the prediction.
+    """
+    counted = [set(values) for values in predicted.values]
     for inner, outer in predicted.nested:
-        if _is_drawn_inside(structures[inner], structures[outer], labels):
-            counted[outer].update(predicted.counted[inner])
+        if _is_annotated_inside(structures[inner], structures[outer], labels):
+            counted[outer].update(predicted.values[inner])
     for index, (values, structure) in enumerate(zip(counted, structures, strict=True)):
         if labels.annotated[index]:
-            mask = _among(predicted.voxels, values)
+            mask = _mask_of(predicted.voxels, values)
             for value in predicted.overlaps.keys() & values:
                 mask |= predicted.overlaps[value]
             if labels.ignored is not None:
                 mask &= ~labels.ignored
-            yield index, mask, _among(labels.values, structure.members)
+            yield index, mask, _mask_of(labels.values, structure.members)
 
 
-def _is_drawn_inside(inner: Structure, outer: Structure, labels: Labels) -> bool:
-    """With a mask or a segment for each, only the case itself shows whether the liver's includes its tumours."""
+def _is_annotated_inside(inner: Structure, outer: Structure, labels: Labels) -> bool:
+    """Return whether at least half of the inner structure lies in the outer one's reference mask.
+
+    When each structure has its own mask or segment, only the case shows whether the liver's includes its tumours.
+    """
     shared = inner.members & outer.members
     if not shared:
         return False
-    own = labels.values[_among(labels.values, inner.members)]
-    return bool(2 * np.count_nonzero(_among(own, shared)) >= len(own))
+    inner_values = labels.values[_mask_of(labels.values, inner.members)]
+    return bool(2 * np.count_nonzero(_mask_of(inner_values, shared)) >= len(inner_values))
 
 
-def _among(labels: LabelMap, values: Collection[int]) -> Mask:
-    return np.isin(labels, list(values), kind="sort")  # for a few values, plain comparisons
+def _mask_of(labels: LabelMap, values: Collection[int]) -> Mask:
+    return np.isin(labels, list(values), kind="sort")  # For a few values, this kind makes plain comparisons.

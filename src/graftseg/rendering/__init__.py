@@ -1,1 +1,1 @@
-"""Preview images, made from arrays."""
+"""Preview images of scans and label maps, made from arrays."""

@@ -1,4 +1,4 @@
-"""One HTML file about a model and how it does on some data. Without data, torch is not imported."""
+"""The HTML report on a model and its results on some data. Without data, torch is not imported."""
 
 from graftseg.report.writing import write_report
 

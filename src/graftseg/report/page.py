@@ -1,4 +1,4 @@
-"""Filling the templates. Every value is escaped, and the page's policy lets it run and load nothing but its own."""
+"""Rendering the templates. Every value is escaped, and a content security policy admits only the page's own code."""
 
 import base64
 import hashlib
@@ -11,13 +11,14 @@ import jinja2
 from graftseg.metrics.evaluation import mean_of
 from graftseg.rendering.colours import legend_colour
 from graftseg.report import charts
-from graftseg.report.findings import Findings
-from graftseg.report.viewer import figure, viewer_data
+from graftseg.report.content import ESTIMATES, ReportContent
+from graftseg.report.viewer_data import format_number, viewer_data
 from graftseg.store.folder import Snapshot
 from graftseg.store.summary import summarise
 
 
-def render(model: Snapshot, findings: Findings) -> str:
+def render(model: Snapshot, content: ReportContent) -> str:
+    """Return the whole page as HTML."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("graftseg.report"),
         autoescape=True,
@@ -25,9 +26,9 @@ def render(model: Snapshot, findings: Findings) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": figure, "mean": mean_of, "median": median, "colour": legend_colour}
-    templates.filters |= {"strip": charts.strip, "distance_place": charts.distance_place}
-    templates.globals["curve_through"] = charts.Curve.through
+    templates.filters |= {"number": format_number, "mean": mean_of, "median": median, "colour": legend_colour}
+    templates.filters |= {"strip_plot": charts.strip_plot, "distance_position": charts.distance_position}
+    templates.globals |= {"curve_through": charts.Curve.through, "ESTIMATES": ESTIMATES}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     style, script = (_asset(name) for name in ("page.css", "viewer.js"))
     policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; style-src {_digest(style)}"
@@ -35,15 +36,15 @@ def render(model: Snapshot, findings: Findings) -> str:
     return templates.get_template("page.html").render(
         title=model.folder.resolve().name,
         release=version("graftseg"),
-        policy=f"{policy}; script-src {_digest(script)}" if findings.sets else policy,
+        policy=f"{policy}; script-src {_digest(script)}" if content.sets else policy,
         style=style,
         script=script,
         families=summary["families"],
         experts=model.experts,
         sizes={expert["name"]: expert["bytes"] for expert in summary["experts"]},
-        sets=findings.sets,
-        alignments=findings.alignments,
-        cases=[viewer_data(each) for each in findings.sets],
+        sets=content.sets,
+        alignments=content.alignments,
+        cases=[viewer_data(each) for each in content.sets],
     )
 
 

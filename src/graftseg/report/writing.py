@@ -1,4 +1,4 @@
-"""`report`, from top to bottom: check the file's name, open the data, examine it, write the page."""
+"""The `report` command from top to bottom: check the output path, open the data, analyse it, and write the page."""
 
 import contextlib
 import os
@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graftseg.report.findings import Findings
+from graftseg.report.case_sets import open_sets
+from graftseg.report.content import ReportContent
 from graftseg.report.page import render
-from graftseg.report.sets import open_sets
 from graftseg.runtime.errors import GraftsegError
 from graftseg.runtime.files import is_replaceable, write_atomically
 from graftseg.runtime.progress import Progress
@@ -31,22 +31,22 @@ def write_report(
     computing: Callable[[Snapshot], AbstractContextManager[ModelCache]],
     progress: Progress,
 ) -> int:
-    """Returns the number of cases that got no mask. The page shows them, with the reason."""
-    _check_place(out, model)
+    """Write the report, and return the number of cases that got no mask. The page shows them, with the reason."""
+    _check_output_path(out, model)
     sets = open_sets(data, model, labels) if data else []
     _refuse_overwriting(out, (file for each in sets for file in each.files), model)
-    findings = Findings()
+    content = ReportContent()
     if data:
-        from graftseg.report.examining import examine
+        from graftseg.report.analysis import analyse
 
         with computing(model) as cache:
-            findings = examine(sets, cache, progress)
-    write_atomically(_page(model, findings), out)
-    return sum(len(each.failed) for each in findings.sets)
+            content = analyse(sets, cache, progress)
+    write_atomically(_page(model, content), out)
+    return sum(len(each.failed) for each in content.sets)
 
 
-def _check_place(out: Path, model: Snapshot) -> None:
-    """Leaves nothing behind, not even the folders that the report will need."""
+def _check_output_path(out: Path, model: Snapshot) -> None:
+    """Raise GraftsegError unless a report can be written here. The check creates no file or folder that lasts."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise GraftsegError(f"{out}: a report is a web page. Give --out a name that ends in .html.")
     if Path(os.path.realpath(out)).is_relative_to(model.folder.resolve()):
@@ -60,7 +60,7 @@ def _check_place(out: Path, model: Snapshot) -> None:
 
 
 def _refuse_overwriting(out: Path, inputs: Iterable[Path], model: Snapshot) -> None:
-    """Only an earlier report on this model may be replaced. It is known by its title, which names the model."""
+    """Raise GraftsegError if `out` exists, unless it is an earlier report on this model, as its title shows."""
     for file in inputs:
         with contextlib.suppress(OSError):
             if out.samefile(file):
@@ -68,7 +68,7 @@ def _refuse_overwriting(out: Path, inputs: Iterable[Path], model: Snapshot) -> N
 
     def has_same_title() -> bool:
         with out.open("rb") as file:
-            return _title(file.read(_HEAD_BYTES)) == _title(_page(model, Findings()))
+            return _title(file.read(_HEAD_BYTES)) == _title(_page(model, ReportContent()))
 
     if not is_replaceable(out, has_same_title):
         raise GraftsegError(
@@ -77,8 +77,8 @@ def _refuse_overwriting(out: Path, inputs: Iterable[Path], model: Snapshot) -> N
         )
 
 
-def _page(model: Snapshot, findings: Findings) -> bytes:
-    return render(model, findings).encode(errors="replace")
+def _page(model: Snapshot, content: ReportContent) -> bytes:
+    return render(model, content).encode(errors="replace")
 
 
 def _title(page: bytes) -> bytes | None:

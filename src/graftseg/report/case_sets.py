@@ -1,4 +1,4 @@
-"""The data that a report is given: each path as a set of cases, with labels if it has them."""
+"""Opening the data that a report is given. Each path becomes one set of cases, with labels if it has them."""
 
 import os
 import re
@@ -17,7 +17,10 @@ from graftseg.store.folder import Snapshot
 
 @dataclass(frozen=True)
 class CaseSet:
-    """`problems` kept some files out of it or, where there is no `dataset`, say why it counts as unlabelled."""
+    """The cases under one path.
+
+    `problems` explain why some files were left out or, if there is no `dataset`, why the set counts as unlabelled.
+    """
 
     name: str
     cases: Sequence[Case]
@@ -30,10 +33,10 @@ class CaseSet:
         return (file for case in self.cases for source in (*case.images, *case.labels) for file in files_of(source))
 
     def without_folders(self, message: str) -> str:
-        """A message for the page, which is shared: it names files from the set's own folder on."""
-        place = self.path.resolve()
-        elsewhere = (file.parent for file in self.files if not file.resolve().is_relative_to(place))
-        folders = {str(folder) for folder in (self.path.parent, place.parent, *elsewhere) if folder.name}
+        """Remove the folders above the set's own from the paths in a message, since the page may be shared."""
+        root = self.path.resolve()
+        elsewhere = (file.parent for file in self.files if not file.resolve().is_relative_to(root))
+        folders = {str(folder) for folder in (self.path.parent, root.parent, *elsewhere) if folder.name}
         for folder in sorted(folders, key=len, reverse=True):
             message = re.sub(rf"(?<![^\s('\"]){re.escape(folder + os.sep)}", "", message)
         return message
@@ -43,25 +46,25 @@ class CaseSet:
 
 
 def open_sets(paths: Sequence[Path], model: Snapshot, labels: Mapping[int, str]) -> list[CaseSet]:
-    """Raises DataError for a path that holds no scan. One that is given twice counts once.
+    """Open each distinct path as a set, and raise DataError if one holds no scan.
 
-    `labels` names structures by their value in the masks.
+    `labels` names structures by their values in the masks.
     """
     given = {path.resolve(): path for path in paths}
     structures = [structure.name for expert in model.experts for structure in expert.structures]
     sets = []
-    for name, path in zip(distinct_tails([_parts(place) for place in given]), given.values(), strict=True):
+    for name, path in zip(distinct_tails([_name_parts(root) for root in given]), given.values(), strict=True):
         problems: list[str] = []
         dataset = gather(path, {}, 1, problems)
         if dataset and dataset.cases and dataset.structures:
             sets.append(CaseSet(name, dataset.cases, dataset, [*problems, *dataset.notes], path))
         else:
             sets.append(CaseSet(name, find_unlabelled(path, structures), None, problems, path))
-    return _named(sets, labels) if labels else sets
+    return _with_label_names(sets, labels) if labels else sets
 
 
-def _named(sets: Sequence[CaseSet], labels: Mapping[int, str]) -> list[CaseSet]:
-    """The names go to each set that has all those values. Sets with names of their own come in only if all have."""
+def _with_label_names(sets: Sequence[CaseSet], labels: Mapping[int, str]) -> list[CaseSet]:
+    """Name the labels of each set that has all these values. Sets that have names are renamed only if all have."""
     labelled = {each.name: each.dataset for each in sets if each.dataset}
     if not labelled:
         raise GraftsegError("--label names the labels of a data set, and none of the data has labels. Leave it out.")
@@ -78,9 +81,9 @@ def _named(sets: Sequence[CaseSet], labels: Mapping[int, str]) -> list[CaseSet]:
     return [replace(each, dataset=named.get(each.name, each.dataset)) for each in sets]
 
 
-def _parts(place: Path) -> tuple[str, ...]:
-    """A folder such as `test` or `images` says little without the one around it."""
-    *folders, name = place.parts[1:] or place.parts
+def _name_parts(root: Path) -> tuple[str, ...]:
+    """Split a path into the parts that can name a set. A folder such as `test` or `images` stays with its parent."""
+    *folders, name = root.parts[1:] or root.parts
     while folders and is_word(name.partition("/")[0], (*PART_NAMES, *IMAGE_WORDS)):
         name = f"{folders.pop()}/{name}"
     return *folders, name

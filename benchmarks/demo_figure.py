@@ -1,6 +1,6 @@
-"""Make the README's picture: run the demo, and draw its one model's outlines on three new scans.
+"""Make the README's figure: run the demo, and paint its model's outlines on three new scans.
 
-python benchmarks/picture.py docs/demo.png
+python benchmarks/demo_figure.py docs/demo.png
 """
 
 import sys
@@ -12,7 +12,7 @@ from PIL import Image
 import graftseg
 from graftseg.demo import run_demo
 from graftseg.rendering.colours import legend_colour
-from graftseg.rendering.preview import annotate, outline, sheet
+from graftseg.rendering.preview import add_caption, montage, paint_outlines
 from graftseg.rendering.slices import ScanSlices
 
 SCANS = {
@@ -23,23 +23,23 @@ SCANS = {
 SIDE_PX = 260
 
 
-def picture(demo: Path) -> Image.Image:
+def figure(demo: Path) -> Image.Image:
     model, panels, colours = graftseg.Model(demo / "clinic", threads=1), [], {}
     for name, caption in SCANS.items():
         result = model.predict(demo / "inbox" / name)
-        sections = ScanSlices(result.scan)
-        index, size = sections.count // 3, sections.fitted(round(SIDE_PX * max(sections.aspect, 1)))
-        plane = sections.plane(result.voxels, index)
-        panel = sections.image(index, size, sections.window({index: plane > 0})).convert("RGB")
+        slices = ScanSlices(result.scan)
+        index, size = slices.count // 3, slices.display_size(round(SIDE_PX * max(slices.aspect, 1)))
+        plane = slices.plane(result.voxels, index)
+        panel = slices.image(index, size, slices.window({index: plane > 0})).convert("RGB")
         own = {value: colours.setdefault(label, legend_colour(len(colours))) for value, label in result.labels.items()}
-        outline(panel, plane, result, own)
+        paint_outlines(panel, plane, result.labels, result.parents, own)
         left = (size[0] - SIDE_PX) // 2
         panels.append(panel.crop((left, 0, left + SIDE_PX, SIDE_PX)))
-        annotate(panels[-1], caption)
-    return sheet(panels, len(panels), list(colours.items())).quantize(method=Image.Quantize.MAXCOVERAGE)
+        add_caption(panels[-1], caption)
+    return montage(panels, len(panels), list(colours.items())).quantize(method=Image.Quantize.MAXCOVERAGE)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         run_demo(Path(folder), "cpu", 1)
-        picture(Path(folder)).save(sys.argv[1], optimize=True)
+        figure(Path(folder)).save(sys.argv[1], optimize=True)
