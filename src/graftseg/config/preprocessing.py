@@ -16,9 +16,13 @@ class Window(Frozen):
     """A fixed intensity scale, for a channel whose values mean the same in every scan, such as CT."""
 
     low: float
+    """Lower values are clipped to this."""
     high: float
+    """Higher values are clipped to this."""
     centre: float
+    """The value that becomes 0."""
     spread: PositiveFloat
+    """The difference from the centre that becomes about 1."""
 
     @model_validator(mode="after")
     def _is_in_order(self) -> Self:
@@ -44,6 +48,10 @@ class Preprocessing(Frozen):
     """Whether the network predicts all of those slices, or only the middle one. The network declares this."""
     content_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """How much of their area the 2D training images filled, inside any blank border."""
+    cache_oversampling: Annotated[float, Field(ge=1, le=8)] = 1.15
+    """How much finer than the pixel size training caches its slices, so that zooming in still finds detail."""
+    foreground_samples: Annotated[int, Field(ge=1, le=100_000)] = 200
+    """How many voxels of each structure in a case are cached as the centres of training crops."""
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:

@@ -1,1 +1,1 @@
-"""Making an expert: its plan, its samples, the one training loop, and its place in the model."""
+"""Training an expert: one pipeline (pipeline.py) around one loop (loop.py), for both `learn` and `adapt`."""

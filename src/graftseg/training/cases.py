@@ -15,24 +15,22 @@ from graftseg.datasets.inputs import MAX_CHANNEL_FILES
 from graftseg.datasets.splits import SPLITS_FILE, has_given_split
 from graftseg.runtime.errors import DataError
 from graftseg.runtime.progress import Progress
-from graftseg.scans import Scan, read_scan
-from graftseg.training.checkpoint import stamp
+from graftseg.scans import Scan, files_of, read_scan
 from graftseg.transforms.label_codes import EncodedLabels
 
-_HELD_OUT_EVERY = 9
 _READ_AHEAD = 2  # more would only hold more scans in memory, since they are prepared one at a time
 
 
 Visit = Callable[[Case, Scan, EncodedLabels | None], None]
-"""Takes a case, its scan and its labels. Those are dense, sparse where some voxels are unknown, or absent (None)."""
+"""Takes a case, its scan and its labels, which are dense, sparse where some voxels are unknown, or absent (None)."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cases:
-    """Shuffled `cases` without labels. `LabelledCases` adds those.
+    """Shuffled cases without labels. `LabelledCases` adds the labels.
 
-    The `held_out` ones are spread among the first, in case not all get read. It takes the first `needed` cases to
-    show every structure.
+    The `held_out` cases are spread among the first, since there may not be time to read all. The first `needed` cases
+    together hold every structure.
     """
 
     cases: tuple[Case, ...]
@@ -47,9 +45,11 @@ class Cases:
 
     @property
     def identity(self) -> object:
-        """A value that changes when the data does."""
+        """A value that changes when the data does. It has the files' sizes and times, as hashing takes too long."""
         sources = (source for case in self.cases for source in (*case.images, *case.labels))
-        return [case.name for case in self.training_cases], stamp(sources)
+        files = {path.resolve(): path.stat() for source in sources for path in files_of(source) if path.exists()}
+        stamps = [(path, status.st_size, status.st_mtime_ns) for path, status in files.items()]
+        return [case.name for case in self.training_cases], stamps
 
     def is_trained_on(self, case: Case) -> bool:
         return True
@@ -68,7 +68,7 @@ class Cases:
             raise DataError(problems)
 
     def _visit(self, cases: Sequence[Case], visit: Visit, enough: Callable[[], bool]) -> Sequence[str]:
-        """Return the problems in the files. A long fourth axis is time, and gives a few frames."""
+        """Visit the cases, and return the problems in their files. A long fourth axis gives a few time frames."""
         problems: list[str] = []
         scans = read_each(lambda case: read_scan(case.images), cases, min(self.threads, _READ_AHEAD))
         for case, scan in zip(cases, scans, strict=True):
@@ -86,34 +86,32 @@ class Cases:
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledCases(Cases):
+    """The cases of a labelled data set."""
+
     dataset: Dataset
 
     @classmethod
     def open(cls, path: Path, names: Mapping[int, str], settings: ReadingSettings, threads: int) -> Self:
+        """Open, split and shuffle a data set. `names` name its structures by their value in the masks."""
         try:
             dataset = open_dataset(path, names, threads)
             parts = split(dataset)
         except DataError as error:  # the problems inside the files are listed along with these
             raise DataError(check(path, names, threads=threads).problems or error.problems) from error
-        places = {case: index for index, case in enumerate(shuffled(parts.train))}
-        places |= {case: (index + 1) * _HELD_OUT_EVERY for index, case in enumerate(shuffled(parts.validation))}
-        cases = tuple(sorted(places, key=places.__getitem__))
-        return cls(
-            dataset=dataset,
-            cases=cases,
-            held_out=frozenset(parts.validation),
-            settings=settings,
-            threads=min(threads, _READ_AHEAD),
-        )
+        threads = min(threads, _READ_AHEAD)
+        positions = {case: index for index, case in enumerate(shuffled(parts.train))}
+        positions |= {case: n * settings.held_out_every for n, case in enumerate(shuffled(parts.validation), 1)}
+        cases, held_out = tuple(sorted(positions, key=positions.__getitem__)), frozenset(parts.validation)
+        return cls(dataset=dataset, cases=cases, held_out=held_out, settings=settings, threads=threads)
 
     def with_labelled_structures(self, budget: Budget, progress: Progress) -> Self:
-        """Without the structures that no training case labels, and with a case of each of the others first.
+        """Drop the structures that no training case labels, and move a case of each of the others to the front.
 
-        A patient who was held out automatically, and alone has a structure, is no longer held out.
+        If only a patient who was held out automatically has a structure, that patient is no longer held out.
         """
         dataset = self.dataset
-        spare = [] if has_given_split(dataset) else [case for case in self.cases if case in self.held_out]
-        candidates, is_late = [*self.training_cases, *spare], budget.deadline(self.settings.search_share)
+        held_out = [] if has_given_split(dataset) else [case for case in self.cases if case in self.held_out]
+        candidates, is_late = self.training_cases + held_out, budget.deadline(self.settings.search_share)
         missing, first, searched = set(dataset.structures), [], 0
         for case, found in zip(candidates, read_each(dataset.labelled_in, candidates, self.threads), strict=True):
             searched += 1
@@ -143,7 +141,7 @@ class LabelledCases(Cases):
         )
 
     def is_trained_on(self, case: Case) -> bool:
-        """Held-out cases are, once they have been scored, unless the user's own split holds them out."""
+        """Return whether a case is ever trained on. Only the validation cases of the user's own split never are."""
         return case not in self.held_out or not has_given_split(self.dataset)
 
     def _visit(self, cases: Sequence[Case], visit: Visit, enough: Callable[[], bool]) -> Sequence[str]:
@@ -155,10 +153,10 @@ class LabelledCases(Cases):
 
 
 def shuffled(cases: Sequence[Case]) -> list[Case]:
-    """With each patient's first case before anyone's second."""
+    """Shuffle cases, with every patient's first case before any patient's second."""
     seen: Counter[str] = Counter()
-    turns = {}
+    rounds = {}
     for index in np.random.default_rng(0).permutation(len(cases)).tolist():
-        turns[cases[index]] = seen[cases[index].patient]
+        rounds[cases[index]] = seen[cases[index].patient]
         seen[cases[index].patient] += 1
-    return sorted(turns, key=turns.__getitem__)
+    return sorted(rounds, key=rounds.__getitem__)

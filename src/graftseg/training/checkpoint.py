@@ -1,16 +1,19 @@
-"""What an interrupted `learn` or `adapt` goes on from. It holds weights and no pixels, and lies outside the model."""
+"""Saving and resuming a training run. A checkpoint holds weights and no pixels, and lies outside the model."""
 
 import hashlib
 import io
+import math
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from graftseg.config.budget import Budget
@@ -19,75 +22,97 @@ from graftseg.networks.cache import ModelCache
 from graftseg.runtime.errors import TrainingError
 from graftseg.runtime.files import PARTIAL, replace_content
 from graftseg.runtime.progress import Progress
-from graftseg.scans import Source, files_of
+from graftseg.training.objective import Objective
+from graftseg.training.optimizers import Optimizer
+from graftseg.training.state import TrainingState
 
 EVERY_S = 20.0
 
 
 class Checkpoint:
-    """One file for each model and expert's name, private to the user. `saved` is what it held for this very job."""
+    """One file for each model and expert's name, private to the user. `saved` is its content, if it is this job's."""
 
     def __init__(self, name: str, job: object, cache: ModelCache, progress: Progress) -> None:
-        """`job` is all that decides the result, beside the model and the processor, with a `repr` that shows it."""
+        """`job` is all that determines the result, besides the model and the device. Its `repr` must show all of it."""
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self.path = home / "graftseg" / f"{_digest((cache.model.folder.resolve(), name))[:32]}.pt"
-        self._job, self._progress = (
-            _digest((job, version("graftseg"), cache.model.manifest, cache.compute.device)),
-            progress,
-        )
+        self._path = home / "graftseg" / f"{_digest((cache.model.folder.resolve(), name))[:32]}.pt"
+        self._job = _digest((job, version("graftseg"), cache.model.manifest, cache.compute.device))
+        self._progress = replace(progress, callback=None)  # a distributed run pickles the checkpoint
         self.saved: dict[str, Any] = {}
-        self._can_write = True
         with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # then training starts afresh
-            found = torch.load(self.path, "cpu", weights_only=True)
+            found = torch.load(self._path, "cpu", weights_only=True)
             self.saved = found if found["job"] == self._job else {}
 
     @property
     def plan(self) -> Plan | None:
-        """The interrupted run's. It depends on how many cases there was time to look at, so it may not come again."""
+        """The interrupted run's plan. A new one might differ, since it depends on how many cases were read in time."""
         return Plan.model_validate(self.saved["plan"]) if self.saved else None
 
     def resume(self, heads: list[str], budget: Budget, given: Budget) -> Budget:
-        """The budget, with its clock set to where it stood. Reading the data again takes nothing from training.
+        """Return the budget with its clock set to where it stood, so that reading again takes nothing from training.
 
-        Where the `given` budget had no length, the one that the plan picked is all for training.
+        A run that had other `heads` is not resumed. A new run whose length the plan chose, since the `given` budget had
+        none, gets all of that length for training.
         """
+        self._heads = heads
         if self.saved.get("heads") != heads:
             self.saved = {}
             return budget if budget == given else replace(budget, minutes=(budget.minutes or 0) + budget.elapsed_s / 60)
-        self._progress.say(f"Going on from step {self.saved['step']}, where this command was interrupted.")
-        started = budget.started + budget.elapsed_s - self.saved["elapsed_s"]
-        return replace(budget, started=started, minutes=self.saved["minutes"])
+        self._progress.say(f"Resuming from step {self.saved['state']['step']}, where this command was interrupted.")
+        return replace(budget, started=time.monotonic() - self.saved["elapsed_s"], minutes=self.saved["minutes"])
 
-    def write(self, state: dict[str, Any]) -> None:
+    def restore(self, objective: Objective, optimizer: Optimizer, rng: np.random.Generator) -> TrainingState:
+        """Load what was saved into the arguments, and return the saved state. With nothing saved, return a new one."""
+        self._due_s, saved = time.monotonic() + EVERY_S, self.saved
+        if not saved:
+            return TrainingState()
+        objective.network.load(saved["weights"])
+        objective.carried.load_state_dict(saved["objective"])
+        optimizer.restore(saved["optimizer"])
+        rng.bit_generator.state = saved["rng"]
+        return TrainingState.model_validate(saved["state"])
+
+    def save_if_due(
+        self, objective: Objective, optimizer: Optimizer, rng: np.random.Generator, state: TrainingState, budget: Budget
+    ) -> None:
+        """Save the run every `EVERY_S` seconds. If that fails, say so once, and let training continue."""
+        if time.monotonic() < self._due_s:
+            return
+        self._due_s = time.monotonic() + EVERY_S
+        content = {
+            "job": self._job,
+            "plan": objective.network.spec.plan.model_dump(),
+            "heads": self._heads,
+            "elapsed_s": budget.elapsed_s,
+            "minutes": budget.minutes,
+            "weights": objective.network.own_weights(),
+            "objective": objective.carried.state_dict(),
+            "optimizer": optimizer.state(),
+            "rng": rng.bit_generator.state,
+            "state": state.model_dump(),
+        }
         try:
-            if self._can_write:
-                self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                torch.save(state | {"job": self._job}, content := io.BytesIO())
-                replace_content(content.getvalue(), self.path, self.path.with_suffix(PARTIAL))
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            torch.save(content, buffer := io.BytesIO())
+            replace_content(buffer.getvalue(), self._path, self._path.with_suffix(PARTIAL))
         except OSError, RuntimeError:
-            self._can_write = False
-            self._progress.say(f"{self.path.parent} cannot be written to, so an interruption would lose the training.")
+            self._due_s = math.inf
+            self._progress.say(f"{self._path.parent} cannot be written to, so an interruption would lose the training.")
 
     @contextmanager
     def kept_if_interrupted(self) -> Iterator[None]:
-        """It is kept after any other fault that can be mended, too: going on would only repeat a failed training."""
+        """Delete the file once training has succeeded or failed. Keep it after an interruption or any other error."""
         try:
             yield
-        except TrainingError:
+        except TrainingError:  # resuming would only repeat the failure
             self._remove()
             raise
         self._remove()
 
     def _remove(self) -> None:
-        for path in (self.path, self.path.with_suffix(PARTIAL)):
+        for path in (self._path, self._path.with_suffix(PARTIAL)):
             with suppress(OSError):
                 path.unlink()
-
-
-def stamp(sources: Iterable[Source]) -> list[tuple[Path, int, int]]:
-    """Each file's path, size and time. Its content would take as long to read as the training saves."""
-    files = (path for source in sources for path in files_of(source) if path.exists())
-    return [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
 def _digest(value: object) -> str:

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 
 def edge_alignment(image: Tensor, masks: Tensor) -> float:
-    """The mean squared cosine between the masks' outlines and the image's edges, whatever their contrast.
+    """Return the mean squared cosine between the masks' outlines and the image's edges, whatever their contrast.
 
-    It is 0.5 by chance. `image` is (channels, H, W), and `masks` (structures, H, W).
+    Unrelated outlines give 0.5. `image` is (channels, H, W), and `masks` (structures, H, W).
     """
 
     def structure_tensor(maps: Tensor) -> Tensor:

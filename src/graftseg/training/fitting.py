@@ -1,7 +1,7 @@
-"""One expert's network, from its first weights to its last, across any interruption."""
+"""Fitting one expert's network: what the training loop starts from, and what it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import numpy as np
@@ -12,23 +12,22 @@ from graftseg.config.budget import Budget
 from graftseg.config.plan import Plan
 from graftseg.config.recipe import Recipe
 from graftseg.inference.segmenting import LoadedExpert
+from graftseg.labels.hierarchy import within
 from graftseg.networks.building import build_network
 from graftseg.networks.contract import NetworkSpec
 from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
-from graftseg.runtime.errors import TrainingError
 from graftseg.runtime.progress import Update
-from graftseg.store.records import CurvePoint, Expert, Structure, Training
-from graftseg.training import checkpoint as checkpoints
-from graftseg.training.loop import TrainingState, train
+from graftseg.store.records import Expert, Structure, Training
+from graftseg.training.checkpoint import Checkpoint
+from graftseg.training.loop import train
 from graftseg.training.objective import Objective
-from graftseg.training.optimizers import Optimizer
-from graftseg.transforms.sampling import covering
+from graftseg.training.state import Scores, TrainingState
 
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """All that decides an expert's training but its data. `initial` is the expert that it starts from."""
+    """Everything that determines an expert's training, except its data. `initial` is the expert that it starts from."""
 
     spec: NetworkSpec
     heads: Sequence[Structure]
@@ -37,7 +36,7 @@ class TrainingConfig:
     initial_weights: Mapping[str, Tensor]
     seed: int
     budget: Budget
-    checkpoint: checkpoints.Checkpoint
+    checkpoint: Checkpoint
     compute: Compute
 
     @property
@@ -54,7 +53,8 @@ class TrainingConfig:
 
     @property
     def covers(self) -> NDArray[np.bool_]:
-        return covering(self.names, self.parents)
+        """A matrix whose entry (a, b) is true if head a is head b, or lies inside it."""
+        return np.array([within(name, self.names, self.parents) for name in self.names]).T
 
     def sampling_rng(self) -> np.random.Generator:
         """Return a new generator for this run's crops and their augmentation."""
@@ -70,6 +70,7 @@ class TrainingConfig:
         return network
 
     def frozen(self, weights: Mapping[str, Tensor]) -> Segmenter:
+        """Build the network for prediction, with these weights."""
         return build_network(self.spec).frozen(weights, self.compute)
 
     def loaded(self, weights: Mapping[str, Tensor]) -> LoadedExpert:
@@ -79,30 +80,30 @@ class TrainingConfig:
 
 @dataclass(frozen=True)
 class Fitted:
-    """`prototypes` are those of the latest labelled crops."""
+    """A trained network's own `weights`. `prototypes` are those of the latest labelled crops."""
 
     config: TrainingConfig
     weights: dict[str, Tensor]
     prototypes: Tensor
     parameters: int
-    curve: tuple[CurvePoint, ...]
-    scores: tuple[int, int, dict[str, float]] | None
+    state: TrainingState
 
     def record(self, cases: int, held_out: int = 0) -> Training:
-        step, scored, dice = self.scores or (0, 0, {})
+        """Describe the run for the expert's record, given how many cases were trained on and held out."""
+        config, state, scores = self.config, self.state, self.state.scores or Scores()
         return Training(
             release=version("graftseg"),
-            compute=str(self.config.compute),
-            seed=self.config.seed,
-            steps=self.curve[-1].step,
-            seconds=round(self.config.budget.elapsed_s, 1),
+            compute=str(config.compute),
+            seed=config.seed,
+            steps=state.step,
+            seconds=round(config.budget.elapsed_s, 1),
             parameters=self.parameters,
             cases=cases,
             held_out_cases=held_out,
-            scored_cases=scored,
-            validation_dice=dict(dice),
-            curve=self.curve,
-            scored_step=step if 0 < step < self.curve[-1].step else None,
+            scored_cases=scores.cases,
+            validation_dice=scores.dice,
+            curve=tuple(state.curve),
+            scored_step=scores.step if 0 < scores.step < state.step else None,
         )
 
 
@@ -114,49 +115,7 @@ def fit(
     update: Update,
     before_step: Callable[[TrainingState], None] = lambda _: None,
 ) -> Fitted:
-    """Train for what is left of the budget, less `reserve_s()`. `rng` is the one that draws the crops."""
-    network, state, budget, checkpoint = objective.network, TrainingState(), config.budget, config.checkpoint
-    optimizer, saved_s = Optimizer(network, config.recipe.schedule), budget.elapsed_s
-    if saved := checkpoint.saved:
-        network.load(saved["weights"])
-        objective.carried.load_state_dict(saved["carried"])
-        optimizer.restore(saved["optimizer"])
-        rng.bit_generator.state = saved["rng"]
-        state = TrainingState(
-            saved["step"],
-            saved["done"],
-            [*map(CurvePoint.model_validate, saved["curve"])],
-            saved["losses"],
-            saved["scores"],
-        )
-
-    processes = config.compute.processes
-    if not processes.is_leader:  # each member draws crops of its own
-        rng.bit_generator.state = np.random.PCG64([processes.rank, int(rng.integers(2**63))]).state
-
-    def after_step() -> None:
-        nonlocal saved_s
-        update(state.done, str(state))
-        if processes.is_leader and budget.elapsed_s - saved_s >= checkpoints.EVERY_S:
-            saved_s = budget.elapsed_s
-            checkpoint.write(
-                asdict(state)
-                | {
-                    "curve": [point.model_dump() for point in state.curve],
-                    "plan": config.plan.model_dump(),
-                    "heads": list(config.names),
-                    "elapsed_s": saved_s,
-                    "minutes": budget.minutes,
-                    "weights": network.own_weights(),
-                    "carried": objective.carried.state_dict(),
-                    "optimizer": optimizer.state(),
-                    "rng": rng.bit_generator.state,
-                }
-            )
-
-    train(objective, optimizer, state, budget, reserve_s, lambda: before_step(state), after_step)
-    weights = network.own_weights()
-    if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise TrainingError("Training diverged at its last step, and nothing was stored. Lower the recipe's rates.")
-    parameters = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
-    return Fitted(config, weights, objective.memory.entries, parameters, tuple(state.curve), state.scores)
+    """Train for what is left of the budget, less `reserve_s()`. `rng` is the generator that samples the crops."""
+    state = train(objective, rng, config.budget, config.checkpoint, reserve_s, update, before_step)
+    parameters = sum(weight.numel() for weight in objective.network.parameters() if weight.requires_grad)
+    return Fitted(config, objective.network.own_weights(), objective.memory.entries, parameters, state)

@@ -2,79 +2,82 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from statistics import fmean
 
+import numpy as np
+
 from graftseg.config.budget import Budget
+from graftseg.config.training import TrainingSettings
 from graftseg.runtime.errors import TrainingError
+from graftseg.runtime.progress import Update
 from graftseg.store.records import CurvePoint
+from graftseg.training.checkpoint import Checkpoint
 from graftseg.training.objective import Objective
 from graftseg.training.optimizers import Optimizer
-from graftseg.training.parallel import Norm, shared_loss
-
-_VALIDATIONS = 10
-_STEPS_BETWEEN = 40  # so that validation stays a small part of a short run
-
-
-@dataclass
-class TrainingState:
-    """How far training has come. `done` is the share of the work, and `losses` are those since the curve's end.
-
-    `scores` are the step at which held-out cases were scored, their number, and each structure's Dice.
-    """
-
-    step: int = 0
-    done: float = 0.0
-    curve: list[CurvePoint] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
-    scores: tuple[int, int, dict[str, float]] | None = None
-
-    def __str__(self) -> str:
-        loss = f"  loss {self.curve[-1].loss:.3f}" if self.curve else ""
-        dice = self.curve[-1].crop_dice if self.curve else None
-        return f"step {self.step}{loss}" + ("" if dice is None else f"  validation Dice {dice:.1f}")
+from graftseg.training.parallel import BatchNorm, distributed_loss
+from graftseg.training.state import TrainingState
 
 
 def train(
     objective: Objective,
-    optimizer: Optimizer,
-    state: TrainingState,
+    rng: np.random.Generator,
     budget: Budget,
+    checkpoint: Checkpoint,
     reserve_s: Callable[[], float],
-    before_step: Callable[[], None],
-    after_step: Callable[[], None],
-) -> None:
-    """Go on with the `state` until the steps are done, or until only `reserve_s()` of the budget is left.
+    update: Update,
+    before_step: Callable[[TrainingState], None],
+) -> TrainingState:
+    """Train the objective's network until the budget's steps are done, or only `reserve_s()` of its time is left.
 
-    The schedule follows the share of the work that is done, so it fits the time on any machine. The last
-    weights are the result: the rate ends at zero, and a few held-out cases could not pick better ones.
+    The schedule follows the share of training that is done, so it fits the time on any machine. The last weights are
+    the result: the learning rate ends at zero, and a few held-out cases could not pick better ones.
     """
-    network, curve, losses = objective.network, state.curve, state.losses
-    norms = [module for module in network.modules() if isinstance(module, Norm)]
-    began_s, before, processes = budget.elapsed_s, state.done, objective.compute.processes
-    loss_at = shared_loss(objective) if processes.size > 1 else objective.loss
-    while state.done < 1:
-        before_step()
-        network.train()
-        for norm in norms:  # quick to follow at first, and a long average once the weights settle
-            norm.momentum = max(4 / (state.step + 4), 0.02)
-        loss = loss_at(state.done)
-        loss.backward()
-        optimizer.step(state.done)
-        state.step += 1
-        spent_s, left_s = budget.elapsed_s - began_s, max(budget.left_s - reserve_s(), 0)
-        done = state.step / budget.steps if budget.steps else 1 - (1 - before) * left_s / (spent_s + left_s)
-        reports = processes.all_gather((done, loss.item()))
-        state.done = reports[0][0]  # the leader's clock is everyone's
-        losses.append(fmean(own for _, own in reports))
-        if not math.isfinite(losses[-1]):
-            raise TrainingError(
-                f"Training diverged at step {state.step}, and nothing was stored. Lower the recipe's rates."
-            )
-        is_due = state.done >= (len(curve) + 1) / _VALIDATIONS and len(losses) >= _STEPS_BETWEEN * bool(curve)
-        if state.done >= 1 or is_due:
-            network.eval()
-            dice = objective.validate()
-            curve.append(CurvePoint(step=state.step, seconds=budget.elapsed_s, loss=fmean(losses), crop_dice=dice))
-            losses.clear()
-        after_step()
+    network, processes, recipe = objective.network, objective.compute.processes, objective.network.spec.recipe
+    norms = [module for module in network.modules() if isinstance(module, BatchNorm)]
+    optimizer = Optimizer(network, recipe.schedule)
+    state = checkpoint.restore(objective, optimizer, rng)
+    if not processes.is_leader:  # each process samples different crops
+        rng.bit_generator.state = np.random.PCG64([processes.rank, int(rng.integers(2**63))]).state
+    began_s, began_at = budget.elapsed_s, state.done
+
+    with distributed_loss(objective) as loss_at:
+        while state.done < 1:
+            before_step(state)
+            network.train()
+            for norm in norms:  # the statistics follow quickly at first, and are a long average later
+                norm.momentum = max(4 / (state.step + 4), 0.02)
+            loss = loss_at(state.done)
+            loss.backward()
+            optimizer.step(state.done)
+
+            state.step += 1
+            spent_s, left_s = budget.elapsed_s - began_s, max(budget.left_s - reserve_s(), 0)
+            done = state.step / budget.steps if budget.steps else 1 - (1 - began_at) * left_s / (spent_s + left_s)
+            shares, losses = zip(*processes.all_gather((done, loss.item())), strict=True)
+            state.done = shares[0]  # all processes follow rank 0's clock
+            state.losses.append(fmean(losses))
+            if _has_diverged(objective, state):
+                raise TrainingError(
+                    f"Training diverged at step {state.step}, and nothing was stored. "
+                    "Lower the recipe's learning_rate and update_rate."
+                )
+
+            if _is_validation_due(state, recipe.training):
+                dice, mean = objective.validate(), fmean(state.losses)
+                state.curve.append(CurvePoint(step=state.step, seconds=budget.elapsed_s, loss=mean, crop_dice=dice))
+                state.losses.clear()
+            update(state.done, str(state))
+            if processes.is_leader:
+                checkpoint.save_if_due(objective, optimizer, rng, state, budget)
+    return state
+
+
+def _has_diverged(objective: Objective, state: TrainingState) -> bool:
+    """Check the latest loss. After the last step, which no loss follows, check the weights too."""
+    weights = objective.network.own_weights().values() if state.done >= 1 else ()
+    return not (math.isfinite(state.losses[-1]) and all(weight.isfinite().all() for weight in weights))
+
+
+def _is_validation_due(state: TrainingState, settings: TrainingSettings) -> bool:
+    is_spaced = not state.curve or len(state.losses) >= settings.steps_between_points
+    return state.done >= 1 or (is_spaced and state.done >= (len(state.curve) + 1) / settings.curve_points)

@@ -26,6 +26,8 @@ class Validated:
 
 @dataclass
 class Method(ABC):
+    """The pipeline's fit and validate stages. `learn` and `adapt` each have a subclass."""
+
     job: Job
     config: TrainingConfig
     data: TrainingData

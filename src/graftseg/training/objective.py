@@ -1,7 +1,7 @@
-"""What the training loop minimises. Ways of learning differ only in their objective."""
+"""What the training loop minimises. Training methods differ only in their objective."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,20 @@ from graftseg.runtime.devices import Compute
 from graftseg.training.losses.prototypes import Dictionary, members_of, prototypes
 
 KEPT_PROTOTYPES = 16
+"""The number of prototypes of each class that an expert stores."""
 
 
 @dataclass
 class Objective(ABC):
-    """`memory` has the prototypes of the latest labelled crops. `carried` is what outlasts an interruption."""
+    """A network with its loss.
+
+    `memory` holds the prototypes of the latest labelled crops. `carried` holds the modules, besides the network, that
+    a checkpoint saves.
+    """
 
     network: Segmenter
     weights: LossWeights
     compute: Compute
-    memory: Dictionary = field(init=False)
-    carried: nn.ModuleDict = field(init=False)
 
     def __post_init__(self) -> None:
         spec = self.network.spec
@@ -31,10 +34,10 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, done: float) -> Tensor:
-        """The loss on a fresh batch. `done` is the share of training that is behind us."""
+        """Return the loss on a new batch. `done` is the share of training that is finished."""
 
     def validate(self) -> float | None:
-        """A quick Dice in percent, on samples that are not trained on. None if there are none."""
+        """Return the Dice in percent on a few held-out crops, or None if there are no such crops."""
         return None
 
     def logits_and_features(self, images: Tensor, coordinates: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,4 +46,5 @@ class Objective(ABC):
 
     @torch.no_grad()
     def remember(self, features: Tensor, targets: Tensor) -> None:
+        """Add the prototypes of labelled crops to `memory`."""
         self.memory.add(prototypes(features.flatten(2).float(), members_of(targets)))

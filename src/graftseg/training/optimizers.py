@@ -1,7 +1,7 @@
 """The optimisers that a recipe can name, and its learning-rate schedule.
 
 They are not built on `torch.optim`: its first use imports the compiler, which takes seconds of a budget, and
-its Muon takes no convolutions and iterates in bf16, which crawls on most processors.
+its Muon takes no convolutions and iterates in bf16, which is very slow on most CPUs.
 """
 
 import math
@@ -14,39 +14,38 @@ from torch import Tensor, nn
 
 from graftseg.config.training import Schedule
 
-_MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
-_MUON_RMS = 0.25  # about that of AdamW's steps, so that both take the same rates
+_MUON_RMS = 0.25  # about that of AdamW's steps, so that both take the same learning rates
 
 
 class AdamW:
-    """Directions for a stack of gradients (weights, rows, columns)."""
+    """Turns a stack of gradients (weights, rows, columns) into the directions of AdamW's step."""
 
-    def __init__(self, memory: float) -> None:
-        self.memory, self.steps = memory, 0
-        self.mean, self.square = torch.zeros(()), torch.zeros(())
+    def __init__(self, beta1: float, beta2: float) -> None:
+        self.beta1, self.beta2, self.steps = beta1, beta2, 0
+        self.mean = self.square = torch.zeros(())
 
     def direction(self, gradients: Tensor) -> Tensor:
         self.steps += 1
-        self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradients
-        self.square = self.memory * self.square + (1 - self.memory) * gradients.square()
-        scale = (self.square / (1 - self.memory**self.steps)).sqrt_().add_(1e-8)
-        return self.mean / (1 - _MOMENTUM**self.steps) / scale
+        self.mean = self.beta1 * self.mean + (1 - self.beta1) * gradients
+        self.square = self.beta2 * self.square + (1 - self.beta2) * gradients.square()
+        scale = (self.square / (1 - self.beta2**self.steps)).sqrt_().add_(1e-8)
+        return self.mean / (1 - self.beta1**self.steps) / scale
 
 
 class Muon:
-    """Nesterov momentum, with each matrix's step made near orthogonal (Jordan et al., 2024)."""
+    """Nesterov momentum, with each matrix's step made nearly orthogonal (Jordan et al., 2024)."""
 
-    def __init__(self) -> None:
-        self.mean = torch.zeros(())
+    def __init__(self, momentum: float) -> None:
+        self.momentum, self.mean = momentum, torch.zeros(())
 
     def direction(self, gradients: Tensor) -> Tensor:
-        self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradients
-        return orthogonal(gradients.lerp(self.mean, _MOMENTUM)) * _MUON_RMS * math.sqrt(max(gradients.shape[1:]))
+        self.mean = self.momentum * self.mean + (1 - self.momentum) * gradients
+        return orthogonal(gradients.lerp(self.mean, self.momentum)) * _MUON_RMS * math.sqrt(max(gradients.shape[1:]))
 
 
 def orthogonal(matrices: Tensor) -> Tensor:
-    """(count, rows, columns), with every singular value driven towards 1."""
+    """Drive every singular value of `matrices` (count, rows, columns) towards 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonal(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ
@@ -61,21 +60,20 @@ def orthogonal(matrices: Tensor) -> Tensor:
 
 
 class Optimizer:
-    """Weights of one shape and rate are stepped together: an expert has dozens of small ones."""
+    """Steps the weights of one shape and learning rate together, since an expert has dozens of small ones."""
 
     def __init__(self, network: nn.Module, schedule: Schedule) -> None:
         self.schedule = schedule
         self.groups: dict[tuple[float, bool, torch.Size], list[Tensor]] = defaultdict(list)
         for name, weight in network.named_parameters():
             if weight.requires_grad:
-                rate = (
-                    schedule.update_rate if "backbone." in name or name.startswith("gate.") else schedule.learning_rate
-                )
-                self.groups[rate, weight.ndim > 1 and not name.endswith("channel_projection"), weight.shape].append(
-                    weight
-                )
+                is_update = "backbone." in name or name.startswith("gate.")
+                rate = schedule.update_rate if is_update else schedule.learning_rate
+                is_matrix = weight.ndim > 1 and not name.endswith("channel_projection")
+                self.groups[rate, is_matrix, weight.shape].append(weight)
+        is_muon, momentum = schedule.optimizer == "muon", schedule.momentum
         self.rules: list[AdamW | Muon] = [
-            AdamW(0.999) if schedule.optimizer == "adamw" else Muon() if is_matrix else AdamW(0.99)
+            Muon(momentum) if is_muon and is_matrix else AdamW(momentum, 0.99 if is_muon else 0.999)
             for _, is_matrix, _ in self.groups
         ]
 
@@ -88,9 +86,10 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, done: float) -> None:
-        """`done` is the share of the work behind us. Gradients are clipped to a norm of 1, and then cleared."""
-        stacks = [_taken_gradients(weights) for weights in self.groups.values()]
-        clip = 1 / torch.stack([stack.norm() for stack in stacks]).norm().clamp(min=1)
+        """Clip the gradients, step, and clear them. `done` is the share of training that is finished."""
+        stacks = [_pop_gradients(weights) for weights in self.groups.values()]
+        limit = self.schedule.gradient_clip
+        clip = limit / torch.stack([stack.norm() for stack in stacks]).norm().clamp(min=limit)
         for ((peak, is_matrix, _), weights), rule, stack in zip(self.groups.items(), self.rules, stacks, strict=True):
             rate = peak * rate_factor(self.schedule, done)
             directions = rule.direction(stack * clip).reshape(len(weights), *weights[0].shape)
@@ -98,7 +97,7 @@ class Optimizer:
             torch._foreach_sub_(weights, directions.unbind(), alpha=rate)
 
 
-def _taken_gradients(weights: Sequence[Tensor]) -> Tensor:
+def _pop_gradients(weights: Sequence[Tensor]) -> Tensor:
     stack = torch.stack([weight.grad.reshape(len(weight), -1) for weight in weights if weight.grad is not None])
     for weight in weights:
         weight.grad = None
@@ -106,7 +105,7 @@ def _taken_gradients(weights: Sequence[Tensor]) -> Tensor:
 
 
 def rate_factor(schedule: Schedule, done: float) -> float:
-    """The share of the peak learning rate: a linear warm-up, then any decay to zero."""
+    """Return the share of the peak learning rate: a linear warm-up, then any decay to zero."""
     if done < schedule.warmup:
         return max(done / schedule.warmup, 0.02)
     if schedule.decay == "none":

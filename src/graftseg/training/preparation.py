@@ -21,12 +21,10 @@ from graftseg.transforms.preprocessing import Slicing, cropped, incompatibility
 from graftseg.transforms.slice_cache import Entry, SliceCache
 from graftseg.transforms.synthetic_images import synthetic_examples
 
-_TOO_LATE_SHARE = 0.9  # of the budget, after which training is not worth starting
-
 
 @dataclass(frozen=True)
 class Prepared:
-    """Cached cases. `spare` are those of the `held_out` that are trained on once they have been scored."""
+    """The cached cases. `spare` lists the `held_out` cases that are trained on once they have been scored."""
 
     cache: SliceCache
     training: list[Entry] = field(default_factory=list)
@@ -40,22 +38,22 @@ def fingerprint(
     cases: Cases, budget: Budget, progress: Progress, observe: Callable[[Case, Scan], None] = lambda *_: None
 ) -> list[Fingerprint]:
     """Fingerprint a few training cases, of which at least one has a label if any has. `observe` sees each of them."""
-    prints: list[Fingerprint] = []
+    fingerprints: list[Fingerprint] = []
     settings, is_late = cases.settings, budget.deadline(cases.settings.fingerprint_share)
 
     def visit(case: Case, scan: Scan, labels: EncodedLabels | None) -> None:
         progress.stop_if_cancelled()
         each = Fingerprint.of(case, scan, labels)
-        if len(prints) < settings.fingerprint_cases or any(each.shapes):
-            prints.append(each)
+        if len(fingerprints) < settings.fingerprint_cases or any(each.shapes):
+            fingerprints.append(each)
             observe(case, scan)
 
     def enough() -> bool:
         least = min(settings.fingerprint_cases, settings.least_cases if is_late() else math.inf)
-        return len(prints) >= least and any(any(each.shapes) or not each.shapes for each in prints)
+        return len(fingerprints) >= least and any(any(each.shapes) or not each.shapes for each in fingerprints)
 
     cases.read(cases.training_cases, visit, enough)
-    return prints
+    return fingerprints
 
 
 def prepare(
@@ -72,54 +70,54 @@ def prepare(
     A case without labels is cached with all of its `heads` unknown. Any `calibration` is shown the training scans.
     """
     prepared, settings, rng = Prepared(cache), cases.settings, np.random.default_rng(0)
-    per_case = settings.synthetic_images / (1 + settings.second_lesion_share) / len(cases.cases)
+    is_labelled, total = isinstance(cases, LabelledCases), len(cases.cases)
+    per_case = settings.synthetic_images / (1 + settings.second_lesion_share) / total
     rounds, is_late = min(math.ceil(per_case), settings.synthetic_rounds), budget.deadline(settings.reading_share)
     read: set[Case] = set()
 
     def add_synthetic(case: Case, scan: Scan, labels: EncodedLabels) -> None:
-        for image, own in synthetic_examples(scan, labels, rng, with_copy=rng.random() < settings.second_lesion_share):
-            prepared.synthetic.append(replace(cache.add(image, own), is_synthetic=True))
+        for image, codes in synthetic_examples(scan, labels, rng, rng.random() < settings.second_lesion_share):
+            prepared.synthetic.append(replace(cache.add(image, codes), is_synthetic=True))
             if calibration and not prepared.synthetic[-1].foreground:
                 calibration.add_part(image, case.patient)
 
     def visit(case: Case, scan: Scan, labels: EncodedLabels | None) -> None:
         if reason := incompatibility(scan, cache.preprocessing):
             raise DataError(f"does not fit the plan made from the other cases: {reason}.")
-        if calibration and cases.is_trained_on(case):
+        is_trained_on = cases.is_trained_on(case)
+        if calibration and is_trained_on:
             calibration.add(case, scan, case.patient)
         scan = scan if labels else _thinned(scan, cache.preprocessing, settings.unlabelled_step_px)
         labels = add_labels(case, scan, labels) if labels else EncodedLabels.unknown(scan.geometry.shape, heads)
         entry = cache.add(scan, labels)
         if case in cases.held_out:
             prepared.held_out[case] = entry
-            prepared.spare.extend([entry] * cases.is_trained_on(case))
+            prepared.spare.extend([entry] if is_trained_on else [])
         else:
             prepared.training.append(entry)
-            for _ in range(rounds * (len(prepared.synthetic) < settings.synthetic_images)):
+            for _ in range(rounds if len(prepared.synthetic) < settings.synthetic_images else 0):
                 add_synthetic(case, scan, labels)
-        if cases.is_trained_on(case) and entry.foreground and len(prepared.measured) < settings.measured_cases:
-            prepared.measured.append(
-                Measured(scan.geometry, measure(labels, scan.geometry.spacing_mm), labels.annotated)
-            )
+        if is_trained_on and entry.foreground and len(prepared.measured) < settings.measured_cases:
+            shapes = measure(labels, scan.geometry.spacing_mm)
+            prepared.measured.append(Measured(scan.geometry, shapes, labels.annotated))
         read.add(case)
-        update(len(read) / len(cases.cases), f"{len(read)} of {len(cases.cases)} {noun}")
+        update(len(read) / total, f"{len(read)} of {total} {noun}")
 
     def enough() -> bool:
         has_least = len(read) >= max(settings.least_cases, cases.needed) and (prepared.measured or not is_labelled)
         return bool(has_least) and (is_late() or cache.is_full)
 
-    is_labelled = isinstance(cases, LabelledCases)
     title, noun = ("Reading", "cases") if is_labelled else ("Reading the target", "scans")
     with progress.task(title) as update:
         cases.read(cases.cases, visit, enough)
-    if budget.elapsed_s > budget.share_s(_TOO_LATE_SHARE):
+    if budget.elapsed_s > budget.share_s(settings.timeout_share):
         raise GraftsegError(
             f"Starting up and reading the data took {budget.elapsed_s:.0f} s, which leaves no time to train. "
             "Give more --minutes."
         )
-    if len(read) < len(cases.cases):
+    if len(read) < total:
         remedy = "A TMPDIR with more room" if cache.is_full else "More --minutes"
-        progress.say(f"Training on {len(read)} of {len(cases.cases)} cases. {remedy} would use the rest.")
+        progress.say(f"Training on {len(read)} of {total} cases. {remedy} would use the rest.")
     return prepared
 
 

@@ -1,105 +1,95 @@
-"""Training on prepared cases, which is the part of `learn` that a whole team takes part in."""
+"""The part of `learn` that every process of a distributed run executes: training on the cached cases."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
-from torch import Tensor
 
+from graftseg.config.plan import Plan
 from graftseg.runtime.devices import Compute
 from graftseg.runtime.errors import TrainingError
 from graftseg.runtime.progress import Update
 from graftseg.store.records import Expert
 from graftseg.training.averaging import WeightAverage
 from graftseg.training.fitting import Fitted, TrainingConfig, fit
-from graftseg.training.loop import TrainingState
 from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.state import TrainingState
 from graftseg.training.validation import Validation
 from graftseg.transforms import augmentation
 from graftseg.transforms.lesion_synthesis import Lesion
-from graftseg.transforms.sampling import Sampler
+from graftseg.transforms.sampling import Batch, Sampler
 from graftseg.transforms.slice_cache import Entry, SliceCache
 
-_VALIDATION_CROPS = 24
-_VALIDATION_SLABS = 6
-_JOINING = 0.3, 0.75
-_AVERAGED, _FOLLOWING = 0.05, 0.1
-_STORING_S = 2.0
+_COMMIT_S = 2.0  # the time that is kept back for calibrating and storing the expert
 
 
 @dataclass(frozen=True)
 class SupervisedRun:
-    """All that a member needs besides the cache, so that only the leader reads the data and the model.
+    """Everything that a process needs besides the slice cache, so that only rank 0 reads the data and the model.
 
-    The `spare` cases are held out at
-    first, for at least `least_steps`. They are then scored, and teach for the rest of the time.
+    The `rejoining` cases are held out for at least `least_steps`. They are then scored, and trained on from there.
     """
 
     config: TrainingConfig
-    entries: Sequence[Entry]
-    spare: Sequence[Entry]
+    entries: list[Entry]
+    rejoining: list[Entry]
     least_steps: int
     lesions: Sequence[Lesion]
     objective: Callable[..., Supervised]
 
     def train(self, cache: SliceCache, validation: Validation | None, update: Update) -> Fitted:
-        """Only the leader has a `validation`. The plan's batch is split among the members."""
+        """Train on this process's share of each batch. Only rank 0 has a `validation`, if any cases are held out."""
         config, plan, compute = self.config, self.config.plan, self.config.compute
+        settings, rng = config.recipe.training, config.sampling_rng()
+        batch_size = math.ceil(plan.batch / compute.processes.size)
         cache.share(compute.processes)
-        rng, covers = config.sampling_rng(), config.covers
-        own, held_out = math.ceil(plan.batch / compute.processes.size), validation.held_out if validation else []
-        plain = plan.replace(augmentation=augmentation.NONE)
-        checker = Sampler(cache, held_out, covers, plain, rng, self.lesions, compute.device)
-        count = math.ceil((_VALIDATION_SLABS if plan.preprocessing.slab else _VALIDATION_CROPS) / own)
-        crops = [checker.batch(own) for _ in range(count) if held_out]
-        # The spare cases come late, so they are sampled twice as often.
-        first, later = (
-            Sampler(cache, [*self.entries, *spare], covers, plan, rng, self.lesions, compute.device)
-            for spare in ((), 2 * [*self.spare])
-        )
-        network = config.trainable()
-        objective = self.objective(network, config.recipe.objective, compute, lambda: first.batch(own), crops)
 
-        average, joining = WeightAverage(_FOLLOWING), self._joining
+        def batches(entries: list[Entry], plan: Plan) -> Callable[[], Batch]:
+            sampler = Sampler(cache, entries, config.covers, plan, rng, self.lesions, compute.device)
+            return partial(sampler.batch, batch_size)
 
-        def score(step: int, weights: Mapping[str, Tensor]) -> tuple[int, int, dict[str, float]]:
-            if not (validation and held_out):
-                return step, 0, {}
-            if not objective.seconds_per_px:
-                network.eval()
-                objective.validate()
-            return step, *validation.run(weights, objective.seconds_per_px)
+        crops = []
+        if validation:
+            next_batch = batches([*validation.held_out.values()], plan.replace(augmentation=augmentation.NONE))
+            count = settings.validation_slabs if plan.preprocessing.slab else settings.validation_crops
+            crops = [next_batch() for _ in range(0, count, batch_size)]
+        network, average = config.trainable(), WeightAverage(settings.averaging_rate)
+        objective = self.objective(network, config.recipe.objective, compute, batches(self.entries, plan), crops)
+
+        # Cases that rejoin are sampled twice as often. They rejoin the sooner, the larger their part of the data.
+        after_rejoining = batches(self.entries + 2 * self.rejoining, plan)
+        cases = sum(not entry.is_synthetic for entry in self.entries + self.rejoining)
+        rejoin_at = np.clip(1 - 4 * len(self.rejoining) / cases, *settings.rejoin_between)
 
         def before_step(state: TrainingState) -> None:
-            # The rate is still high, so an average of the latest weights comes nearer to the final ones.
-            if self.spare and validation and not state.scores and state.done >= joining - _AVERAGED:
+            if not self.rejoining or state.done < rejoin_at - settings.averaging_share:
+                return
+            is_due = state.done >= rejoin_at and state.step >= self.least_steps
+            if validation and not state.scores:
+                # The learning rate is still high, so an average of the latest weights is nearer to the final ones.
                 average.update(network.own_weights())
-            if self.spare and state.done >= joining and state.step >= self.least_steps:
-                state.scores = state.scores or score(state.step, average.weights)
-                objective.draw, objective.held_out = lambda: later.batch(own), ()
+                state.scores = validation.score(average.weights, state.step, objective) if is_due else None
+            if is_due:
+                objective.draw, objective.held_out = after_rejoining, ()
 
         def reserve_s() -> float:
-            is_due = validation and objective.held_out and not self.spare
-            return _STORING_S + (validation.reserve_s(objective.seconds_per_px) if validation and is_due else 0)
+            return _COMMIT_S + (validation.reserve_s(objective) if validation and not self.rejoining else 0)
 
         fitted = fit(config, objective, rng, reserve_s, update, before_step)
-        return replace(fitted, scores=fitted.scores or score(fitted.curve[-1].step, fitted.weights))
-
-    @property
-    def _joining(self) -> float:
-        """The share of training after which the spare cases join: the sooner, the larger their part of the data."""
-        cases = sum(not entry.is_synthetic for entry in self.entries) + len(self.spare)
-        return float(np.clip(1 - 4 * len(self.spare) / cases, *_JOINING))
+        if validation and not fitted.state.scores:
+            fitted.state.scores = validation.score(fitted.weights, fitted.state.step, objective)
+        return fitted
 
 
 def follow(compute: Compute) -> Expert:
-    """`learn`, for every member but the leader: help to train, and hear what became of it."""
-    given: SupervisedRun = compute.processes.receive()
-    assignment = replace(given, config=replace(given.config, compute=compute))
-    # Training diverges for all members at once, and the leader then says so.
-    with SliceCache(given.config.plan.preprocessing, np.random.default_rng(0)) as cache, suppress(TrainingError):
-        assignment.train(cache, None, lambda *_: None)
-    learned: Expert = compute.processes.receive()
-    return learned
+    """Take part in `learn` as a process other than rank 0: receive the run, train, and receive the stored expert."""
+    run: SupervisedRun = compute.processes.receive()
+    run = replace(run, config=replace(run.config, compute=compute))
+    # Training diverges in all processes at once. Rank 0 then sends its error in place of the expert.
+    with SliceCache(run.config.plan.preprocessing, np.random.default_rng(0)) as cache, suppress(TrainingError):
+        run.train(cache, None, lambda *_: None)
+    expert: Expert = compute.processes.receive()
+    return expert

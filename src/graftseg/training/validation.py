@@ -1,60 +1,76 @@
 """Scoring an expert on whole held-out scans, as `predict` would segment them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 from torch import Tensor
 
+from graftseg.config.budget import Allowance
 from graftseg.datasets import Case, Dataset
 from graftseg.evaluation.pairs import NamedMap, Prediction, mask_pairs
+from graftseg.inference.segmenting import LoadedExpert
 from graftseg.metrics import dice
 from graftseg.training.fitting import TrainingConfig
+from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.state import Scores
 from graftseg.transforms.slice_cache import Entry
 
-_MOST_CASES = 40
-_BUDGET_SHARE = 0.03
-_VOXEL_PASS_S = 5e-9
+_VOXEL_PASS_S = 5e-9  # a generous estimate of the time for one array operation on one voxel
 
 
+@dataclass(frozen=True)
 class Validation:
-    """As many held-out cases as fit in a small share of the budget."""
+    """Scores as many of the `held_out` cases as fit in a small share of the budget."""
 
-    def __init__(self, dataset: Dataset, held_out: Mapping[Case, Entry], config: TrainingConfig) -> None:
-        self.dataset, self.config, self.budget, self.held_out = dataset, config, config.budget, list(held_out.values())
-        self._entries = dict(list(held_out.items())[:_MOST_CASES])
+    dataset: Dataset
+    held_out: Mapping[Case, Entry]
+    config: TrainingConfig
 
-    def _cost_s(self, entry: Entry, seconds_per_px: float) -> float:
-        """The network's time, and a generous figure for reading, drawing and scoring on the scan's own grid."""
-        network_s = math.prod(entry.slicing.extent_px) * len(self.config.plan.inference.flips) * seconds_per_px
-        passes = 4 * self.config.plan.preprocessing.channels + len(self.dataset.structures)
-        return entry.slicing.count * (network_s + math.prod(entry.slicing.native_px) * passes * _VOXEL_PASS_S)
+    def reserve_s(self, objective: Supervised) -> float:
+        """Return the time to keep back from training, to score the cases afterwards."""
+        totals_s = np.cumsum([0, *self._costs_s(objective).values()])
+        return float(totals_s[totals_s <= self._share_s].max())
 
-    def reserve_s(self, seconds_per_px: float) -> float:
-        """The time to keep back from training, to score the cases afterwards."""
-        costs = np.cumsum([0, *(self._cost_s(entry, seconds_per_px) for entry in self._entries.values())])
-        return float(costs[costs <= self.budget.share_s(_BUDGET_SHARE)].max())
-
-    def run(self, weights: Mapping[str, Tensor], seconds_per_px: float) -> tuple[int, dict[str, float]]:
-        """The number of cases scored, and each structure's mean Dice over those that hold it."""
-        dataset, names, parents = self.dataset, self.config.names, self.config.parents
-        # The costs are generous, so even a case that is dearer than the share gets its turn while there is time.
-        until_s = self.budget.elapsed_s + min(self.budget.share_s(2 * _BUDGET_SHARE), self.budget.left_s)
-        expert = self.config.loaded(weights)
-        scores: dict[str, list[float]] = defaultdict(list)
-        done = 0
-        for case, entry in self._entries.items():
-            if self.budget.elapsed_s + self._cost_s(entry, seconds_per_px) > until_s:
+    def score(self, weights: Mapping[str, Tensor], step: int, objective: Supervised) -> Scores:
+        """Return each structure's mean Dice, over the scored cases that hold it."""
+        if not objective.seconds_per_px:  # a run that has just resumed has not timed its network yet
+            objective.validate()
+        # The costs are overestimates, so a case that exceeds the share is still scored while there is time.
+        allowance, cases = Allowance(min(2 * self._share_s, self.config.budget.left_s)), []
+        with allowance.spending():
+            expert = self.config.loaded(weights)
+        for case, cost_s in self._costs_s(objective).items():
+            if cost_s > allowance.left_s:
                 break
-            scan, labels = dataset.load(case)
-            segmentation = expert.segment(scan)
-            overlaps = {names.index(name) + 1: segmentation.mask(name, parents) for name in segmentation.layers}
-            predicted_map = NamedMap(segmentation.indices, dict(enumerate(names, 1)), parents)
-            prediction = Prediction.of(predicted_map, dataset.structures, names[: len(dataset.structures)], overlaps)
-            for index, predicted, reference in mask_pairs(prediction, labels, dataset.structures):
-                if reference.any():
-                    scores[names[index]].append(dice(predicted, reference))
-            done += 1
-        return done, {name: round(fmean(scores[name]), 2) for name in names if name in scores}
+            with allowance.spending():
+                cases.append(self._dice(expert, case))
+        found = {name: [case[name] for case in cases if name in case] for name in self.config.names}
+        return Scores(step=step, cases=len(cases), dice={name: round(fmean(d), 2) for name, d in found.items() if d})
+
+    def _dice(self, expert: LoadedExpert, case: Case) -> dict[str, float]:
+        structures, names, parents = self.dataset.structures, self.config.names, self.config.parents
+        scan, labels = self.dataset.load(case)
+        segmentation = expert.segment(scan)
+        overlaps = {names.index(name) + 1: segmentation.mask(name, parents) for name in segmentation.layers}
+        predicted_map = NamedMap(segmentation.indices, dict(enumerate(names, 1)), parents)
+        prediction = Prediction.of(predicted_map, structures, names[: len(structures)], overlaps)
+        pairs = mask_pairs(prediction, labels, structures)
+        return {names[index]: dice(predicted, reference) for index, predicted, reference in pairs if reference.any()}
+
+    @property
+    def _share_s(self) -> float:
+        return self.config.budget.share_s(self.config.recipe.training.validation_share)
+
+    def _costs_s(self, objective: Supervised) -> dict[Case, float]:
+        """Estimate each case's time: the network's, and that of reading, postprocessing and scoring on its own grid."""
+        plan, costs_s = self.config.plan, {}
+        input_px_s = len(plan.inference.flips) * objective.seconds_per_px
+        native_px_s = (4 * plan.preprocessing.channels + len(self.dataset.structures)) * _VOXEL_PASS_S
+        for case in list(self.held_out)[: self.config.recipe.training.validation_cases]:
+            slicing = self.held_out[case].slicing
+            slice_s = math.prod(slicing.extent_px) * input_px_s + math.prod(slicing.native_px) * native_px_s
+            costs_s[case] = slicing.count * slice_s
+        return costs_s

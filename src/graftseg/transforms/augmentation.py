@@ -1,4 +1,4 @@
-"""Random changes of pose, shape and tone. Drawing them is apart from applying them."""
+"""Affine, elastic and intensity augmentation. Sampling the parameters is separate from applying them."""
 
 import math
 from collections.abc import Sequence
@@ -15,37 +15,37 @@ from graftseg.config.augmentation import Augmentation
 WARP_REACH = 2.5
 """No point moves by more than this many times `warp_px`."""
 
-_TEST_GAMMA = 0.75
+_TEST_GAMMA = 0.75  # part of the definition of the quality estimates that are stored
 
 NONE = Augmentation(rotation_deg=0, zoom=0, mirror=False, intensity=0)
 
 
-def random_affine(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.float64]:
-    """The 2 x 2 matrix that takes a step (x, y) in the crop to a step in the slice."""
-    angle = math.radians(rng.uniform(-1, 1) * strength.rotation_deg)
-    scales = np.exp(strength.zoom * (rng.uniform(-1, 1) + rng.uniform(-0.4, 0.4, 2)))
-    if strength.mirror and rng.random() < 0.5:
+def random_affine(settings: Augmentation, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Sample the 2 x 2 matrix that takes a step (x, y) in the crop to a step in the slice."""
+    angle = math.radians(rng.uniform(-1, 1) * settings.rotation_deg)
+    scales = np.exp(settings.zoom * (rng.uniform(-1, 1) + rng.uniform(-0.4, 0.4, 2)))
+    if settings.mirror and rng.random() < 0.5:
         scales[0] *= -1
-    turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-    affine: NDArray[np.float64] = turn * scales
+    rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+    affine: NDArray[np.float64] = rotation * scales
     return affine
 
 
-def random_warp(strength: Augmentation, rng: np.random.Generator) -> NDArray[np.float32]:
-    """The knots (2, 5, 5) of a smooth displacement. Often there is none."""
-    is_warped = strength.warp_px and rng.random() <= 0.6
+def random_warp(settings: Augmentation, rng: np.random.Generator) -> NDArray[np.float32]:
+    """Sample the control points (2, 5, 5) of an elastic deformation. They are zeros if the crop gets none."""
+    is_warped = settings.warp_px and rng.random() < settings.warp_probability
     return rng.standard_normal((2, 5, 5), np.float32) if is_warped else np.zeros((2, 5, 5), np.float32)
 
 
-def warps(knots: Tensor, strength: Augmentation, side_px: int) -> Tensor:
-    """The displacements (crops, side, side, 2), in a crop's pixels."""
+def warps(knots: Tensor, settings: Augmentation, side_px: int) -> Tensor:
+    """Interpolate control points to displacement fields (crops, side, side, 2), in a crop's pixels."""
     fields = F.interpolate(knots, (side_px, side_px), mode="bicubic", align_corners=True)
-    return fields.clamp_(-WARP_REACH, WARP_REACH).mul_(strength.warp_px).permute(0, 2, 3, 1)
+    return fields.clamp_(-WARP_REACH, WARP_REACH).mul_(settings.warp_px).permute(0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
 class IntensityChange:
-    """`shifts` has one value per channel, and `noise` is a standard deviation."""
+    """One crop's intensity augmentation. `shifts` has one value per channel, and `noise` is a standard deviation."""
 
     gamma: float
     contrast: float
@@ -54,15 +54,15 @@ class IntensityChange:
     noise_seed: int
 
     @classmethod
-    def draw(cls, strength: Augmentation, channels: int, rng: np.random.Generator) -> IntensityChange:
-        gamma, contrast, shift = rng.uniform(-1, 1, 3) * strength.intensity * (0.35, 0.25, 0.25)
-        tints = rng.normal(0, 0.1 * strength.intensity * (channels > 1), channels)
-        noise = rng.uniform(0, 0.12) * strength.intensity if rng.random() < 0.15 else 0
-        return cls(math.exp(gamma), math.exp(contrast), shift + tints, noise, int(rng.integers(2**63)))
+    def draw(cls, settings: Augmentation, channels: int, rng: np.random.Generator) -> IntensityChange:
+        gamma, contrast, shift = rng.uniform(-1, 1, 3) * settings.intensity * (0.35, 0.25, 0.25)
+        channel_shifts = rng.normal(0, 0.1 * settings.intensity * (channels > 1), channels)
+        noise = rng.uniform(0, 0.12) * settings.intensity if rng.random() < settings.noise_probability else 0
+        return cls(math.exp(gamma), math.exp(contrast), shift + channel_shifts, noise, int(rng.integers(2**63)))
 
 
 def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
-    """Normalised values through a gamma curve, for testing whether a mask depends on the tone.
+    """Apply a fixed gamma curve to normalised values, to test whether a mask depends on the contrast.
 
     The darkest value and 0 stay where they are. In CT, 0 is the structures' usual value, which no scanner moves.
     """
@@ -71,10 +71,8 @@ def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
 
 
 def change_intensity(planes: Tensor, changes: Sequence[IntensityChange]) -> Tensor:
-    """(crops, planes, h, w), with each channel's slices side by side, and a tone for each crop."""
-    numbers = np.array(
-        [(intensity.gamma, intensity.contrast, intensity.noise, *intensity.shifts) for intensity in changes]
-    )
+    """Apply one change to each crop of `planes` (crops, channels * slices, h, w)."""
+    numbers = np.array([(change.gamma, change.contrast, change.noise, *change.shifts) for change in changes])
     gamma, contrast, noise, shifts = torch.from_numpy(numbers).to(planes)[..., None].tensor_split((1, 2, 3), 1)
     channels = planes.reshape(*shifts.shape[:2], -1)
     low, high = channels.aminmax(dim=2, keepdim=True)
@@ -82,7 +80,7 @@ def change_intensity(planes: Tensor, changes: Sequence[IntensityChange]) -> Tens
     # A power by way of the logarithm has vector instructions, which `pow` lacks for a tensor of exponents.
     curved = ((channels - low) / span).clamp_(min=1e-12).log_().mul_(gamma).exp_().mul_(span).add_(low)
     curved.mul_(contrast).add_(shifts)
-    if any(intensity.noise for intensity in changes):
+    if any(change.noise for change in changes):
         generator = torch.Generator(curved.device).manual_seed(changes[0].noise_seed)
         curved.addcmul_(torch.empty_like(curved).normal_(generator=generator), noise)
     return curved.view_as(planes)

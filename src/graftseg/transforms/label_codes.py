@@ -13,7 +13,7 @@ from graftseg.labels.runs import distinct
 
 @dataclass(frozen=True)
 class EncodedLabels:
-    """Labels as small `codes` (Z, Y, X). Row c of `table` (codes, structures) has what code c belongs to.
+    """Labels as small `codes` (Z, Y, X). Row c of `table` (codes, structures) marks code c's structures.
 
     Code 0 is background, and the last code marks unknown voxels. `annotated` is as in `Labels`.
     """
@@ -35,28 +35,27 @@ class EncodedLabels:
 
     @classmethod
     def plain(cls, codes: NDArray[np.unsignedinteger[Any]], annotated: Sequence[bool]) -> EncodedLabels:
-        """From a map of 0, 1 + each structure's index, and then the code for the unknown."""
+        """Wrap a map in which structure i has the code i + 1, and the code after the last one marks unknown voxels."""
         return cls(codes, np.eye(len(annotated) + 2, len(annotated), -1, bool), tuple(annotated))
 
     @classmethod
     def unknown(cls, shape: Sequence[int], structures: int) -> EncodedLabels:
+        """Return the labels of an unlabelled case, in which every voxel is unknown."""
         return cls.plain(np.full(shape, structures + 1, np.min_scalar_type(structures + 1)), [False] * structures)
 
     def with_structure(self, mask: NDArray[np.bool_] | None) -> EncodedLabels:
-        """With one more structure, which may overlap the others. None: it was not drawn in this case."""
+        """Add a structure, which may overlap the others. With no `mask`, it is not annotated in this case."""
         count = len(self.table) - 1
         if mask is None:
-            return EncodedLabels(
-                self.codes, np.column_stack([self.table, np.zeros(count + 1, bool)]), (*self.annotated, False)
-            )
+            return EncodedLabels(self.codes, np.pad(self.table, [(0, 0), (0, 1)]), (*self.annotated, False))
+        # Each known code gets a copy, `count` higher, for the voxels inside the mask. The unknown code stays the last.
         codes = self.codes.astype(np.min_scalar_type(2 * count))
         codes[mask | (self.codes == count)] += count
         rows = np.vstack([self.table[:-1], self.table])
-        return EncodedLabels(
-            codes, np.column_stack([rows, np.arange(len(rows)) // count == 1]), (*self.annotated, True)
-        )
+        is_inside = np.arange(len(rows)) // count == 1
+        return EncodedLabels(codes, np.column_stack([rows, is_inside]), (*self.annotated, True))
 
     @property
     def groups(self) -> list[NDArray[np.intp]]:
-        """Each structure's codes."""
+        """The codes that belong to each structure."""
         return [np.flatnonzero(column) for column in self.table.T]

@@ -7,14 +7,14 @@ from graftseg.labels.boxes import Box
 from graftseg.scans import Scan
 
 _COMPRESSION_NOISE = 0.04  # of the range of values
-_STRAIGHT = 0.4  # of a side of the box, filled
-_MUCH_SMALLER = 0.7  # of the usual share
-_MOSTLY_BLANK = 0.52
+_STRAIGHT = 0.4  # the content has straight sides if it fills this share of its bounding box's outline
+_MUCH_SMALLER = 0.7  # an image is padded if its content fills less than this times the usual share
+_MOSTLY_BLANK = 0.52  # or, where no usual share is known, less than this share
 _LEAST_SIDE_PX = 16
 
 
 def content_box(scan: Scan, usual_share: float | None) -> Box | None:
-    """The part of an image to segment, if it fills much less of it than the training images did. Else None.
+    """Return the part of an image to segment, or None unless its content fills much less than in the training images.
 
     Where their `usual_share` is not known, a border counts as padding if it has straight inner edges, and takes
     about half of the image or more.
@@ -34,13 +34,13 @@ def content_box(scan: Scan, usual_share: float | None) -> Box | None:
 
 
 def content_share(scan: Scan) -> float:
-    """The share of an image that is not a blank border."""
+    """Return the share of an image that is not a blank border."""
     found = _content(scan)
     return float((found[1] - found[0]).prod() / scan.pixels[0].size) if found else 1.0
 
 
 def _content(scan: Scan) -> tuple[NDArray[np.intp], NDArray[np.intp], bool] | None:
-    """The corners of what is neither a black nor a white border, and whether its sides are straight."""
+    """Return the corners of what lies inside a black or a white border, and whether its sides are straight."""
     planes = scan.pixels[:, 0]
     low, high = planes.min(), planes.max()
     sides = planes[:, 0], planes[:, -1], planes[..., 0], planes[..., -1]

@@ -1,4 +1,4 @@
-"""A scan as the network sees it: normalised slices at the plan's pixel size. Training uses the same code."""
+"""Preprocessing: a scan becomes normalised slices at the plan's pixel size, in training and in prediction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,12 @@ from graftseg.runtime.errors import DataError
 from graftseg.scans import Geometry, Scan
 from graftseg.scans.modality import acquired_axis, sample
 
-_KNEE = 3.0  # values are linear to about this many spreads, then compressed: a hot spot is never cut off
+_KNEE = 3.0
+"""Values are linear to about this many spreads, and then compressed, so a hot spot is not clipped.
+
+Stored weights, the router's features and the ONNX export all depend on it.
+"""
+
 _CHUNK_VOXELS = 2**19
 
 
@@ -53,37 +58,38 @@ class Slicing:
         return height, width
 
     def neighbours(self, index: int, preprocessing: Preprocessing) -> list[int]:
-        """The slices shown with this one. The ends of the scan are repeated."""
+        """Return the indices of a slice's context slices, itself included. The ends of the scan are repeated."""
         return [min(max(index + round(mm / self.gap_mm), 0), self.count - 1) for mm in preprocessing.context_mm]
 
 
 def incompatibility(scan: Scan, preprocessing: Preprocessing) -> str | None:
-    """Why an expert with this view cannot read the scan at all, if so."""
-    if scan.is_2d != preprocessing.is_2d:
-        return "it takes pictures, not volumes" if preprocessing.is_2d else "it takes volumes, not pictures"
-    channels = {len(scan.pixels), preprocessing.channels}
-    if len(channels) > 1 and not (scan.is_2d and channels == {1, 3}):
-        return f"it takes {preprocessing.channels} channel(s), not {len(scan.pixels)}"
-    return None
+    """Return the reason why an expert with this preprocessing cannot read the scan, or None if it can."""
+    return _mismatch(scan.is_2d, len(scan.pixels), preprocessing)
 
 
 def reads_alike(preprocessing: Preprocessing, other: Preprocessing) -> bool:
-    """Whether experts with these views can read the same scans."""
-    channels = {preprocessing.channels, other.channels}
-    is_alike = len(channels) == 1 or (preprocessing.is_2d and channels == {1, 3})
-    return is_alike and preprocessing.is_2d == other.is_2d
+    """Return whether experts with these two preprocessings can read the same scans."""
+    return not _mismatch(other.is_2d, other.channels, preprocessing)
 
 
-def own_window(values: NDArray[np.float32]) -> Window:
-    """A scan's own scale. Its lowest value is left out, since padding would drag the statistics."""
-    picked = sample(values).astype(np.float64)
+def _mismatch(is_2d: bool, channels: int, preprocessing: Preprocessing) -> str | None:
+    if is_2d != preprocessing.is_2d:
+        return "it takes volumes, not 2D images" if is_2d else "it takes 2D images, not volumes"
+    if channels != preprocessing.channels and not (is_2d and {channels, preprocessing.channels} == {1, 3}):
+        return f"it takes {preprocessing.channels} channel(s), not {channels}"
+    return None
+
+
+def _own_window(values: NDArray[np.float32]) -> Window:
+    """Return a window from a scan's own statistics. They leave out its lowest value, which is often padding."""
+    sampled = sample(values).astype(np.float64)
     low, high = float(values.min()), float(values.max())
-    if (picked > picked.min()).any():
-        inside = picked[picked > picked.min()]
+    if (sampled > sampled.min()).any():
+        inside = sampled[sampled > sampled.min()]
         bounds = np.percentile(inside, [0.5, 99.5])
         low = max(low, 2 * bounds[0] - bounds[1])
-        picked = inside.clip(*bounds)
-    return Window(low=low, high=high, centre=picked.mean(), spread=picked.std() or (high - low) or 1.0)
+        sampled = inside.clip(*bounds)
+    return Window(low=low, high=high, centre=sampled.mean(), spread=sampled.std() or (high - low) or 1.0)
 
 
 def normalised(
@@ -93,14 +99,14 @@ def normalised(
     size_px: tuple[int, int],
     indices: list[int] | None = None,
 ) -> Tensor:
-    """(slices, channels, *size_px), from all slices across `axis` or those at `indices`."""
+    """Return normalised slices (slices, channels, *size_px): all those across `axis`, or those at `indices`."""
     pixels = scan.pixels
     if scan.is_2d and len(pixels) == 3 and len(fixed_windows) == 1:
         pixels = pixels.mean(0, keepdims=True)
-    if scan.is_2d and len(pixels) in (1, 3):  # colours keep their balance
-        windows = [fixed_windows[0] or own_window(pixels)] * len(pixels)
+    if scan.is_2d and len(pixels) in (1, 3):  # one window for all colour channels keeps their balance
+        windows = [fixed_windows[0] or _own_window(pixels)] * len(pixels)
     else:
-        windows = [fixed or own_window(channel) for fixed, channel in zip(fixed_windows, pixels, strict=True)]
+        windows = [fixed or _own_window(channel) for fixed, channel in zip(fixed_windows, pixels, strict=True)]
     low, high, centre, spread = torch.tensor(
         [[window.low, window.high, window.centre, window.spread] for window in windows]
     ).T[..., None, None]
@@ -115,7 +121,7 @@ def normalised(
 
 
 def _asinh(values: Tensor) -> Tensor:
-    """Torch's own uses no vector instructions, and takes five times as long."""
+    """Return the inverse hyperbolic sine. PyTorch's own uses no vector instructions, and takes five times as long."""
     size = values.abs()
     return size.hypot(size.new_ones(())).add_(size).log_().copysign_(values)
 

@@ -1,4 +1,4 @@
-"""From windows of cached slices to augmented crops, in one pass on the device."""
+"""Resampling parts of cached slices to augmented crops, in one pass on the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from graftseg.transforms.augmentation import IntensityChange, change_intensity, 
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A window, as `SliceCache.read` gives it, and all that was drawn for the crop that is made of it.
+class RawCrop:
+    """A part of a slice, as `SliceCache.read` returns it, with the augmentation that was sampled for its crop.
 
-    `table` (codes, structures + 1) has what each code belongs to, and last whether it is unknown. The window's
-    `start`, the slice's `size` and the crop's `centre` are (x, y). `level` is taken off each channel.
+    `table` (codes, structures + 1) says which structures each code belongs to, and last whether it is unknown. The
+    part's `start`, the slice's `size` and the crop's `centre` are (x, y). `organ_median` has a value for each channel.
     """
 
     planes: NDArray[np.float16]
@@ -32,57 +32,57 @@ class Cut:
     affine: NDArray[np.float64]
     knots: NDArray[np.float32]
     intensity: IntensityChange
-    level: NDArray[np.float32]
+    organ_median: NDArray[np.float32]
 
 
-def resampled(cuts: Sequence[Cut], plan: Plan, outside: str, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Images, places, and labels (crops, structures + 1, drawn slices, H, W), of which the last marks the unknown.
+def resampled(
+    crops: Sequence[RawCrop], plan: Plan, padding_mode: str, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return images, patch coordinates, and labels (crops, structures + 1, predicted slices, H, W).
 
-    One resampling serves images and labels. Those come out soft at their edges, which keeps a boundary's place to
-    a fraction of a pixel. `outside` is "zeros" or "border", for what lies beyond the slice.
+    The last label marks unknown pixels. Labels are interpolated along with the images, so their edges are soft, which
+    keeps a boundary's position to a fraction of a pixel. `padding_mode` is "zeros" or "border", as in `grid_sample`.
     """
 
     def stacked(arrays: Sequence[NDArray[Any]]) -> Tensor:
         return torch.from_numpy(_padded(arrays)).to(device)
 
-    start, size, centre = stacked([np.array([cut.start, cut.size, cut.centre], np.float32) for cut in cuts]).split(1, 1)
+    positions = stacked([np.array([crop.start, crop.size, crop.centre], np.float32) for crop in crops])
+    start, size, centre = positions.split(1, 1)
     side, tokens = plan.crop_px, plan.crop_px // STRIDE
     offsets = patch_coordinates(side, side).to(device)[None] * side / 2
-    if any(cut.knots.any() for cut in cuts):
-        offsets = offsets + warps(stacked([cut.knots for cut in cuts]), plan.augmentation, side)
-    points = offsets.flatten(1, 2) @ stacked([cut.affine.T for cut in cuts]).float() + centre
+    if any(crop.knots.any() for crop in crops):
+        offsets = offsets + warps(stacked([crop.knots for crop in crops]), plan.augmentation, side)
+    points = offsets.flatten(1, 2) @ stacked([crop.affine.T for crop in crops]).float() + centre
     coordinates = (points * 2 / size - 1).view(-1, tokens, STRIDE, tokens, STRIDE, 2).mean((2, 4))
 
-    planes = stacked([cut.planes for cut in cuts]).float()
-    planes.view(len(cuts), plan.preprocessing.channels, -1).sub_(stacked([cut.level for cut in cuts])[..., None])
-    (found,) = np.nonzero(np.any([cut.table[np.bincount(cut.codes.ravel()).nonzero()].any(0) for cut in cuts], 0))
-    tables, codes = stacked([cut.table.T[found] for cut in cuts]), stacked([cut.codes for cut in cuts])
-    masks = tables.gather(2, codes.long().view(len(cuts), 1, -1).expand(-1, len(found), -1))
+    planes = stacked([crop.planes for crop in crops]).float()
+    medians = stacked([crop.organ_median for crop in crops])
+    planes.view(*medians.shape, -1).sub_(medians[..., None])
+    planes = change_intensity(planes, [crop.intensity for crop in crops])
+
+    # Only the structures that some crop shows are resampled.
+    is_shown = [crop.table[np.bincount(crop.codes.ravel()).nonzero()].any(0) for crop in crops]
+    present = np.flatnonzero(np.any(is_shown, 0))
+    tables, codes = stacked([crop.table.T[present] for crop in crops]), stacked([crop.codes for crop in crops])
     count, slices, height, width = codes.shape
-    maps = torch.cat(
-        [
-            change_intensity(planes, [cut.intensity for cut in cuts]),
-            masks.view(count, len(found) * slices, height, width),
-        ],
-        1,
-    )
-    if outside == "zeros" and count > 1:
-        rows, columns = stacked([np.array(cut.codes.shape[1:]) for cut in cuts])[..., None, None, None].unbind(1)
+    masks = tables.gather(2, codes.long().view(count, 1, -1).expand(-1, len(present), -1))
+    maps = torch.cat([planes, masks.view(count, len(present) * slices, height, width)], 1)
+    if padding_mode == "zeros" and count > 1:  # `_padded` has repeated the smaller crops' edges
+        rows, columns = stacked([np.array(crop.codes.shape[1:]) for crop in crops])[..., None, None, None].unbind(1)
         maps *= (torch.arange(height, device=device)[:, None] < rows) & (torch.arange(width, device=device) < columns)
 
     grid = (points - start) * points.new_tensor([2 / width, 2 / height]) - 1
-    sampled = F.grid_sample(maps, grid.view(count, side, side, 2), "bilinear", outside, False)
+    sampled = F.grid_sample(maps, grid.view(count, side, side, 2), "bilinear", padding_mode, False)
     images, soft = sampled.tensor_split([planes.shape[1]], 1)
-    labels = sampled.new_zeros(count, cuts[0].table.shape[1], slices, side, side)
-    labels[:, found] = soft.unflatten(1, (len(found), slices))
+    labels = sampled.new_zeros(count, crops[0].table.shape[1], slices, side, side)
+    labels[:, present] = soft.unflatten(1, (len(present), slices))
     return images, coordinates, labels
 
 
 def _padded(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Stacked. The smaller ones repeat their edges, which keeps their range of values."""
+    """Stack arrays. The smaller ones are padded with their edges, which keeps their range of values."""
     shape = tuple(map(max, zip(*(array.shape for array in arrays), strict=True)))
     if all(array.shape == shape for array in arrays):
         return np.stack(arrays)
-    if 0 in shape:
-        return np.zeros((len(arrays), *shape), arrays[0].dtype)
     return np.stack([np.pad(array, [(0, gap) for gap in np.subtract(shape, array.shape)], "edge") for array in arrays])

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 
-def least_squares(scores: Tensor, aim: float) -> Tensor:
-    return (scores - aim).square().mean()
+def least_squares(scores: Tensor, target: float) -> Tensor:
+    return (scores - target).square().mean()
 
 
 def discriminator_loss(real: Tensor, fake: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 
 
 def mean_over_processes(own: Tensor) -> Tensor:
-    """Over the members, with its gradient."""
+    """Return the mean of every process's tensor. The backward pass averages their gradients."""
     return _MeanOverProcesses.apply(own)  # type: ignore[no-any-return]
 
 

@@ -14,7 +14,10 @@ from graftseg.transforms.sampling import Batch
 
 @dataclass
 class Supervised(Objective):
-    """`seconds_per_px` is the speed of the latest validation, from which the final one is budgeted."""
+    """The segmentation loss on the batches that `draw` returns.
+
+    `seconds_per_px` is the network's speed on the `held_out` crops. The time to score whole cases is estimated from it.
+    """
 
     draw: Callable[[], Batch]
     held_out: Sequence[Batch]
@@ -30,13 +33,11 @@ class Supervised(Objective):
     def validate(self) -> float | None:
         if not self.held_out:
             return None
-        started = time.monotonic()
-        counts = [
-            overlap_counts(
-                (self.logits_and_features(b.images, b.coordinates)[0] > 0) * b.known, (b.targets > 0.5) * b.known
-            )
-            for b in self.held_out
-        ]
+        self.network.eval()
+        started, counts = time.monotonic(), []
+        for batch in self.held_out:
+            logits, _ = self.logits_and_features(batch.images, batch.coordinates)
+            counts.append(overlap_counts((logits > 0) * batch.known, (batch.targets > 0.5) * batch.known))
         shared, predicted, labelled = torch.cat(counts, 1).sum(1).cpu()
         pixels = sum(batch.targets[:, 0].numel() for batch in self.held_out)
         self.seconds_per_px = (time.monotonic() - started) / pixels
