@@ -17,44 +17,45 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/format-4"
 STEPS = 70
 
 # One launch makes all the calls, since starting the processes takes longer than their work.
-MEMBER = f"""
-import json, os, sys
-if hasattr(os, "sched_setaffinity"):  # two members on a test worker's one core would only wait for each other
+SCRIPT = f"""
+import json, os, sys, warnings
+if hasattr(os, "sched_setaffinity"):  # two processes on a test worker's one core would only wait for each other
     os.sched_setaffinity(0, range(os.cpu_count()))
 from unittest import mock
 import torch
 import graftseg
 from graftseg.cli import main
 from graftseg.outputs import batch as predicting
-from graftseg.training import assignment
+from graftseg.training import supervised_run
 from graftseg.transforms import sampling
-from graftseg.config.recipe import load_recipe
-from graftseg.training.objectives.supervised import segmentation_loss
+from graftseg.config.recipe_files import load_recipe
+from graftseg.training.losses.segmentation import segmentation_loss
 
-seen, fit, batch = {{"crops": []}}, assignment.fit, sampling.Sampler.batch
+seen, fit, batch = {{"crops": []}}, supervised_run.fit, sampling.Sampler.batch
 def fit_and_note(*arguments):
     fitted = fit(*arguments)
     seen["weights"] = [tensor.sum().item() for tensor in fitted.weights.values()]
     return fitted
-def draw_and_note(*arguments):
-    drawn = batch(*arguments)
-    seen["crops"].append(drawn.images.sum((1, 2, 3)).tolist())
-    return drawn
-assignment.fit, sampling.Sampler.batch = fit_and_note, draw_and_note
+def sample_and_note(*arguments):
+    sampled = batch(*arguments)
+    seen["crops"].append(sampled.images.sum((1, 2, 3)).tolist())
+    return sampled
+supervised_run.fit, sampling.Sampler.batch = fit_and_note, sample_and_note
 predicting._outcome = mock.Mock(wraps=predicting._outcome)
 
-model = graftseg.Model("team", device="cpu", distributed=True)
+model = graftseg.Model("group", device="cpu", distributed=True)
 try:
     model.learn("nowhere", name="none", steps=1)
 except graftseg.DataError as error:
     seen["error"] = str(error)
 torch.manual_seed(0)
 logits, targets = torch.randn(2, 2, 1, 2, requires_grad=True), torch.tensor([1.0, 0, 0, 0, 0, 0, 0, 1]).view(2, 2, 1, 2)
-for name, crops, members in (("alone", [0, 1], 1), ("gradient", [int(os.environ["RANK"])], 2)):
+for name, crops, processes in (("alone", [0, 1], 1), ("gradient", [int(os.environ["RANK"])], 2)):
     own = logits[crops]
-    loss = segmentation_loss(own, targets[crops], torch.ones(1), load_recipe("default").objective, members)
-    seen[name] = torch.autograd.grad(loss / members, own)[0].flatten().tolist()
-seen["name"] = model.learn("livers", name="better", replaces="liver", steps={STEPS}).name
+    loss = segmentation_loss(own, targets[crops], torch.ones(1), load_recipe("default").objective, processes)
+    seen[name] = torch.autograd.grad(loss / processes, own)[0].flatten().tolist()
+seen["name"] = model.learn("livers", name="better", replaces="liver", steps={STEPS}, progress=lambda *_: None).name
+seen["filters"] = str(warnings.filters)
 seen["cases"] = [outcome.output for outcome in model.predict_files("inbox", "masks", expert="liver", preview=True)]
 seen["written"] = predicting._outcome.call_count
 seen["again"] = [outcome.output for outcome in model.predict_files("other", "shared", expert="liver")]
@@ -64,7 +65,7 @@ except graftseg.GraftsegError as error:
     seen["busy"] = str(error)
 with open(os.environ["RANK"] + ".json", "w") as file:
     json.dump(seen, file)
-sys.argv = ["graftseg", "predict", "team", "inbox", "--out", "more_masks", "--expert", "liver", "--device", "cpu"]
+sys.argv = ["graftseg", "predict", "group", "inbox", "--out", "more_masks", "--expert", "liver", "--device", "cpu"]
 main()
 """
 
@@ -75,31 +76,32 @@ def test_two_processes_learn_and_predict_as_one_does(tmp_path, monkeypatch, cont
     derive(both, tmp_path / "livers", {"liver": 1}, lambda image, labels: (40 - image, labels > 0), ["CT"])
     shutil.copytree(both / "imagesTr", "inbox")
     alone = Model(shutil.copytree(FIXTURE / "model", "alone"), device="cpu", threads=1, quiet=True)
-    processes = Model(shutil.copytree(FIXTURE / "model", "team"), device="cpu", quiet=True)
-    earlier = processes.predict_files("inbox", "shared", expert="liver")
+    distributed = Model(shutil.copytree(FIXTURE / "model", "group"), device="cpu", quiet=True)
+    earlier = distributed.predict_files("inbox", "shared", expert="liver")
     shutil.copytree(write_livers(tmp_path / "others", 2, seed=0, side=36) / "imagesTr", "other")
-    Path("member.py").write_text(MEMBER)
+    Path("script.py").write_text(SCRIPT)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     with locked(Path("busy")):
-        launch += ["--nproc-per-node=2", "member.py"]
+        launch += ["--nproc-per-node=2", "script.py"]
         printed = subprocess.run(launch, capture_output=True, text=True, timeout=300)
     assert printed.returncode == 0, printed.stderr
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
 
     assert "nowhere" in first["error"] and second["error"] == first["error"]
-    assert first["name"] == second["name"] == "better" and processes.experts == ["liver", "better"]
+    assert first["name"] == second["name"] == "better" and distributed.experts == ["liver", "better"]
     assert first["weights"] == second["weights"] and first["crops"][-1] != second["crops"][-1]
+    assert "Grad strides" not in first["filters"] + second["filters"]
     single = alone.learn("livers", name="better", replaces="liver", steps=STEPS)
     assert single.licence == "CC0-1.0"  # it goes with the weights
     assert first["gradient"] + second["gradient"] == pytest.approx(first["alone"], abs=1e-6)
     assert len(first["crops"][-1] + second["crops"][-1]) == single.plan.batch
     before, one, two = (
         model.evaluate("livers", expert=expert).dice
-        for model, expert in ((alone, "liver"), (alone, "better"), (processes, "better"))
+        for model, expert in ((alone, "liver"), (alone, "better"), (distributed, "better"))
     )
     assert before < 50 < two and two == pytest.approx(one, abs=5)
 
-    processes.predict_files("inbox", "expected", expert="liver", preview=True)
+    distributed.predict_files("inbox", "expected", expert="liver", preview=True)
     assert contents(Path("masks")) == contents(Path("expected")) and first["cases"] == second["cases"]
     assert (first["written"], second["written"]) == (3, 2) and printed.stdout.count("Wrote 5 of 5") == 1
     assert first["again"] == second["again"] == [f"other_{outcome.output}" for outcome in earlier[:2]]

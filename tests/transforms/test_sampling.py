@@ -21,23 +21,23 @@ STRUCTURES = [Structure(name, value, frozenset({value})) for value, name in ((1,
 LINEAR = Window(low=0, high=1, centre=0, spread=1000)
 
 
-def _batch(spacing_mm=(1, 1, 1), axis=0, ignored=False, annotated=(True, True), covers=((1, 0), (0, 1))):
-    """Crops of a scan whose intensity is its first structure's mask."""
+def _batch(spacing_mm=(1, 1, 1), axis=0, ignored=False, annotated=(True, True), nesting=((1, 0), (0, 1))):
+    """Sample crops of a scan whose intensity is its first structure's mask."""
     array = np.zeros((90, 70, 80), np.uint8)
     array[5:40, 10:30, 8:30], array[80:83, 60:63, 70:73] = 1, 7
     scan = Scan.from_array(array == 1, spacing_mm)
     values = Scan.from_array(array, spacing_mm).pixels[0].astype(np.uint8)
-    labels = Labels(values * (not ignored or values == 1), values == 7 if ignored else None, drawn)
+    labels = Labels(values * (not ignored or values == 1), values == 7 if ignored else None, annotated)
     preprocessing = Preprocessing(windows=(LINEAR,), slice_axis=axis, pixel_mm=1, context_mm=(-2, 0, 2))
-    turning = Augmentation(rotation_deg=180, zoom=0.2, mirror=True, intensity=0)
+    rotating = Augmentation(rotation_deg=180, zoom=0.2, mirror=True, intensity=0)
     plan = Plan(
-        preprocessing=preprocessing, crop_px=32, batch=60, focus=0.8, augmentation=turning, minutes=None, steps=1
+        preprocessing=preprocessing, crop_px=32, batch=60, focus=0.8, augmentation=rotating, minutes=None, steps=1
     )
     rng = np.random.default_rng(0)
     with SliceCache(preprocessing, rng) as cache:
         cache.add(scan, EncodedLabels.of(labels, STRUCTURES))
         entry = cache.add(scan, EncodedLabels.of(labels, STRUCTURES))
-        return Sampler(cache, [entry], np.array(covers, bool), plan, rng, (), torch.device("cpu")).batch()
+        return Sampler(cache, [entry], np.array(nesting, bool), plan, rng, (), torch.device("cpu")).batch()
 
 
 @pytest.mark.parametrize(("spacing_mm", "axis"), [((1, 1, 1), 0), ((2, 1, 3), 1), ((1, 2, 1), 2)])
@@ -48,9 +48,9 @@ def test_pixels_and_labels_stay_aligned_through_cache_and_augmentation(spacing_m
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("outside", ["zeros", "border"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
 @pytest.mark.parametrize("slab", [False, True])
-def test_crops_made_all_at_once_are_those_made_one_by_one(device, outside, slab):
+def test_crops_made_all_at_once_are_those_made_one_by_one(device, padding_mode, slab):
     rng = np.random.default_rng(0)
     preprocessing = Preprocessing(windows=(LINEAR, LINEAR), slice_axis=0, pixel_mm=1, context_mm=(-1, 0, 1), slab=slab)
     strong = Augmentation(rotation_deg=180, zoom=0.3, mirror=True, intensity=1, warp_px=2)
@@ -64,19 +64,19 @@ def test_crops_made_all_at_once_are_those_made_one_by_one(device, outside, slab)
             scan = Scan.from_array(rng.random((side, side, 5, 2)), (1, 1, 1))
             entries.append(cache.add(scan, EncodedLabels.of(labels, STRUCTURES)))
         sampler = Sampler(cache, entries, np.eye(2, dtype=bool), plan, rng, (), torch.device("cpu"))
-        cuts = [sampler._cut(*sampler._pick()) for _ in range(plan.batch)]
-    cuts = [replace(cut, intensity=replace(cut.intensity, noise=0)) for cut in cuts]
-    singly = zip(*(resampled([cut], plan, outside, torch.device("cpu")) for cut in cuts), strict=True)
-    for together, parts in zip(resampled(cuts, plan, outside, torch.device(device)), singly, strict=True):
+        crops = [sampler._cut(*sampler._pick()) for _ in range(plan.batch)]
+    crops = [replace(crop, intensity=replace(crop.intensity, noise=0)) for crop in crops]
+    singly = zip(*(resampled([crop], plan, padding_mode, torch.device("cpu")) for crop in crops), strict=True)
+    for together, parts in zip(resampled(crops, plan, padding_mode, torch.device(device)), singly, strict=True):
         torch.testing.assert_close(together.cpu(), torch.cat(parts), atol=1e-3, rtol=0)
 
 
-def test_a_tiny_structure_is_seen_as_often_as_a_large_one():
+def test_a_tiny_structure_is_sampled_as_often_as_a_large_one():
     assert (_batch().targets.amax((2, 3)) > 0.5).sum(0).min() >= 15
 
 
 def test_a_nested_structure_counts_as_its_parent_too():
-    targets = _batch(covers=((1, 0), (1, 1))).targets
+    targets = _batch(nesting=((1, 0), (1, 1))).targets
     assert (targets[:, 0] >= targets[:, 1]).all() and targets[:, 1].any()
 
 

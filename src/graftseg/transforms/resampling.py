@@ -63,7 +63,7 @@ def resampled(
 
     # Only the structures that some crop shows are resampled.
     is_shown = [crop.table[np.bincount(crop.codes.ravel()).nonzero()].any(0) for crop in crops]
-    present = np.flatnonzero(np.any(is_shown, 0))
+    (present,) = np.nonzero(np.any(is_shown, 0))
     tables, codes = stacked([crop.table.T[present] for crop in crops]), stacked([crop.codes for crop in crops])
     count, slices, height, width = codes.shape
     masks = tables.gather(2, codes.long().view(count, 1, -1).expand(-1, len(present), -1))

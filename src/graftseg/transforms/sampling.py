@@ -80,7 +80,7 @@ class Sampler:
         images, coordinates, labels = resampled(crops, plan, self._OUTSIDE, self.device)
         for crop_images, crop_labels in zip(images, labels, strict=True):
             if plan.augmentation.synthetic_lesions and rng.random() < plan.augmentation.lesion_probability:
-                self.lesions[rng.integers(len(self.lesions))].synthesise(crop_images, crop_labels, plan, rng)
+                self.lesions[int(rng.integers(len(self.lesions)))].synthesise(crop_images, crop_labels, plan, rng)
 
         is_annotated = torch.tensor([entry.annotated for entry in entries], device=self.device)[..., None, None, None]
         targets, known = labels[:, :-1], (1 - labels[:, -1:]) * is_annotated
@@ -94,7 +94,7 @@ class Sampler:
             entry = self._synthetic[rng.integers(len(self._synthetic))]
             return entry, 0, rng.random(2) * entry.size_px[::-1]
         if self._structures and rng.random() < plan.focus:
-            structure = rng.choice(self._structures, p=self._shares)
+            structure = int(rng.choice(self._structures, p=self._shares))
             cases = self._cases_with[structure]
             entry = cases[rng.integers(len(cases))]
             index, y, x = rng.choice(entry.foreground[structure])

@@ -94,14 +94,14 @@ class SliceCache:
         codes = np.moveaxis(encoded.codes, slicing.axis, 0)
         for axis, side in ((1, height), (2, width)):
             codes = codes.take(((np.arange(side) + 0.5) * codes.shape[axis] / side).astype(np.intp), axis)
-        offsets = self._write(pixels), self._write(codes)
+        offset, codes_offset = self._write(pixels), self._write(codes)
         foreground = self._foreground(codes, encoded)
         brightness = {index: Brightness.of(pixels[at[:, 0], :, at[:, 1], at[:, 2]]) for index, at in foreground.items()}
         subsampled = torch.from_numpy(pixels[..., ::3, ::3]).float()
         darkest = subsampled.amin((0, 2, 3))
         dark_share = float((subsampled < darkest[:, None, None] + 2 * DARK).float().mean())
         labelling = codes.dtype, encoded.table, encoded.annotated, foreground, brightness
-        return Entry(*offsets, slicing, (height, width), *labelling, darkest, dark_share)
+        return Entry(offset, codes_offset, slicing, (height, width), *labelling, darkest, dark_share)
 
     def relabel(self, entry: Entry, encoded: EncodedLabels, false_positives: NDArray[np.bool_]) -> Entry:
         """Replace an entry's labels. The new ones have the same table, and are on its grid (slices, height, width)."""

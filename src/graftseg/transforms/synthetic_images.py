@@ -76,7 +76,7 @@ def _with_second_lesion(
         weight = np.clip(1.5 - ndimage.distance_transform_edt(~mask) / (scale * margin + 1) * 1.5, 0, 1)
         patch += np.median((image[:, *at] - patch)[:, ~mask], 1)[:, None, None]
         pixels, codes = scan.pixels.copy(), encoded.codes.copy()
-        pixels[:, 0, *at] += weight * (patch - image[:, *at])
+        pixels[:, 0, at[0], at[1]] += weight * (patch - image[:, *at])
         codes[0][at][mask] = labels.max()
         return replace(scan, pixels=pixels.clip(image.min(), image.max())), replace(encoded, codes=codes)
     return None

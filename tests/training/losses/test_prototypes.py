@@ -26,7 +26,7 @@ def cosine(u, v):
 
 
 def plain_prototypes(embedded, labels):
-    """Eq. 1, for one image. A label of -1 is a pixel in doubt."""
+    """Eq. 1, for one image. A label of -1 is an uncertain pixel."""
     found = sorted(set(labels.tolist()) - {-1})
     return {m: sum(z for z, y in zip(embedded.T, labels, strict=True) if y == m) / (labels == m).sum() for m in found}
 
@@ -50,7 +50,7 @@ def plain_contrast(centres, stored, k, temperature):
 
 @pytest.fixture(params=range(3))
 def images(request):
-    """Of all classes, of some, of one, and of none."""
+    """Four images: with all classes, with some, with one, and with none."""
     generator = torch.Generator().manual_seed(request.param)
     labels = torch.stack([torch.randint(-1, high, (40,), generator=generator) for high in (CLASSES, 2, 1, 0)])
     embedded = torch.randn(4, WIDTH, 40, generator=generator).requires_grad_()
@@ -58,15 +58,15 @@ def images(request):
 
 
 def test_prototypes_are_class_means_and_zero_for_a_missing_class(images):
-    embedded, labels, members = images
-    for centres, z, y in zip(prototypes(embedded, members), embedded, labels, strict=True):
+    embedded, labels, masks = images
+    for centres, z, y in zip(prototypes(embedded, masks), embedded, labels, strict=True):
         expected = plain_prototypes(z, y)
         torch.testing.assert_close(centres, torch.stack([expected.get(m, torch.zeros(WIDTH)) for m in range(CLASSES)]))
 
 
 def test_the_similarity_loss_is_equations_2_and_3(images):
-    embedded, labels, members = images
-    loss = similarity_loss(embedded, members, prototypes(embedded, members))
+    embedded, labels, masks = images
+    loss = similarity_loss(embedded, masks, prototypes(embedded, masks))
     assert loss.item() == pytest.approx(fmean(map(plain_similarity, embedded.detach(), labels, strict=True)), abs=1e-5)
     loss.backward()
     assert embedded.grad.isfinite().all() and embedded.grad[0].any() and not embedded.grad[3].any()
@@ -75,7 +75,7 @@ def test_the_similarity_loss_is_equations_2_and_3(images):
 @pytest.mark.parametrize("counts", [(6, 6, 6, 6), (6, 2, 0, 1), (0, 3, 0, 0), (0, 0, 0, 0)])
 @pytest.mark.parametrize(("k", "temperature"), [(1, 1.0), (3, 0.5), (400, 1.0)])
 def test_the_contrastive_loss_is_equations_4_to_6(images, counts, k, temperature):
-    embedded, labels, members = images
+    embedded, labels, masks = images
     entries = torch.randn(CLASSES, 6, WIDTH, generator=torch.Generator().manual_seed(9))
     entries *= (torch.arange(6) < torch.tensor(counts)[:, None])[..., None]
     stored = {c: list(entries[c, :count]) for c, count in enumerate(counts)}
@@ -83,7 +83,7 @@ def test_the_contrastive_loss_is_equations_4_to_6(images, counts, k, temperature
         plain_contrast(own, stored, k, temperature)
         for own in map(plain_prototypes, embedded.detach(), labels, strict=True)
     ]
-    loss = contrastive_loss(prototypes(embedded, members), entries, k, temperature)
+    loss = contrastive_loss(prototypes(embedded, masks), entries, k, temperature)
     assert loss.item() == pytest.approx(fmean(expected), abs=1e-5)
     loss.backward()
     assert embedded.grad.isfinite().all()
