@@ -105,7 +105,7 @@ def prepare(
 
     def enough() -> bool:
         has_least = len(read) >= max(settings.least_cases, cases.needed) and (prepared.measured or not is_labelled)
-        return bool(has_least) and (is_late() or cache.is_full)
+        return (is_late() or cache.is_full) and bool(has_least)
 
     title, noun = ("Reading", "cases") if is_labelled else ("Reading the target", "scans")
     with progress.task(title) as update:
