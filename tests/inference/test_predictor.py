@@ -9,6 +9,7 @@ from variants import derive, voxels
 
 import graftseg
 from graftseg import DataError, GraftsegError, Model, ModelError
+from graftseg.inference.segmenting import LoadedExpert
 from graftseg.metrics import dice
 
 
@@ -37,20 +38,20 @@ def test_a_mixed_folder_is_routed_and_one_bad_scan_stops_nothing(clinic, heart_s
     ]
     assert np.array_equal(nib.load(tmp_path / "out" / "b.nii").affine, nib.load(heart_scan).affine)
     assert np.array_equal(voxels(tmp_path / "out" / "b.nii"), clinic.predict(heart_scan).mask)
-    picture = Image.open(tmp_path / "out" / "c.png")
-    assert (picture.mode, picture.size, picture.getextrema()) == ("L", (80, 64), (0, 1))
+    photo = Image.open(tmp_path / "out" / "c.png")
+    assert (photo.mode, photo.size, photo.getextrema()) == ("L", (80, 64), (0, 1))
 
 
 def test_an_array_gives_the_mask_of_its_file(clinic, heart_scan, new_moles):
     assert np.array_equal(clinic.predict(voxels(heart_scan), (3.75, 3.75, 10)).mask, clinic.predict(heart_scan).mask)
-    picture = new_moles / "images" / "mole_400.jpg"
-    assert np.array_equal(clinic.predict(np.asarray(Image.open(picture))).mask, clinic.predict(picture).mask)
+    photo = new_moles / "images" / "mole_400.jpg"
+    assert np.array_equal(clinic.predict(np.asarray(Image.open(photo))).mask, clinic.predict(photo).mask)
 
 
 def test_axis_order_and_intensity_scale_do_not_change_the_mask(heart_model, heart_scan, tmp_path):
     image, expected = nib.load(heart_scan), heart_model.predict(heart_scan).mask
-    nib.save(image.as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "turned.nii")
-    heart_model.predict(tmp_path / "turned.nii").save(tmp_path / "mask.nii")
+    nib.save(image.as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "reoriented.nii")
+    heart_model.predict(tmp_path / "reoriented.nii").save(tmp_path / "mask.nii")
     assert np.array_equal(nib.as_closest_canonical(nib.load(tmp_path / "mask.nii")).dataobj, expected)
     for factor in (1e-3, 1e3):
         assert (heart_model.predict(voxels(heart_scan) * factor, affine=image.affine).mask != expected).mean() < 1e-3
@@ -60,9 +61,9 @@ def test_a_finer_copy_gives_the_same_anatomy(clinic, heart_scan, new_moles):
     finer = voxels(heart_scan).repeat(3, 0).repeat(2, 1)
     mask, expected = clinic.predict(finer, (1.25, 1.875, 10)).mask, clinic.predict(heart_scan).mask
     assert dice(mask[1::3, ::2] == 3, expected == 3) > 90
-    picture = Image.open(new_moles / "images" / "mole_400.jpg")
-    large = clinic.predict(np.asarray(picture.resize((1200, 960)))).mask
-    assert dice(large[7::15, 7::15] > 0, clinic.predict(np.asarray(picture)).mask > 0) > 96
+    photo = Image.open(new_moles / "images" / "mole_400.jpg")
+    large = clinic.predict(np.asarray(photo.resize((1200, 960)))).mask
+    assert dice(large[7::15, 7::15] > 0, clinic.predict(np.asarray(photo)).mask > 0) > 96
 
 
 def test_each_frame_of_a_series_is_segmented(heart_model, new_hearts):
@@ -77,7 +78,7 @@ def test_a_wrong_spacing_is_refused_before_it_fills_the_memory(heart_model, hear
 
 
 def test_an_expert_that_cannot_read_the_scan_says_why(clinic, heart_scan):
-    with pytest.raises(DataError, match="takes pictures, not volumes"):
+    with pytest.raises(DataError, match="takes 2D images, not volumes"):
         clinic.predict(heart_scan, expert="mole")
     with pytest.raises(GraftsegError, match="No structure 'aorta'"):
         clinic.predict(heart_scan, structures=["aorta"])
@@ -141,7 +142,7 @@ def test_numbered_scans_stay_apart_and_channels_together_when_a_model_knows_both
 
 
 def test_a_scan_too_large_for_the_memory_is_one_error(heart_model, new_hearts, tmp_path, monkeypatch):
-    monkeypatch.setattr("graftseg.networks.cache.segment", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(LoadedExpert, "segment", lambda *_: np.empty(2**60, np.uint8))
     outcomes = heart_model.predict_files(new_hearts / "imagesTr", tmp_path)
     assert [outcome.status for outcome in outcomes] == ["error"] * 3
 

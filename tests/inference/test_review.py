@@ -4,6 +4,7 @@ import csv
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -15,13 +16,10 @@ from variants import ABDOMEN, voxels, write_abdomens
 from graftseg import Model
 from graftseg.demo.phantoms import mole, write_moles
 from graftseg.inference.orientation import AS_STORED, best_oriented
+from graftseg.inference.segmenting import InferenceOptions
 from graftseg.metrics import dice
-from graftseg.postprocessing.plausibility import Measurement, outside_scan
-from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.scans import read_scan
 from graftseg.store.folder import Snapshot
-from graftseg.store.priors import Prior, Spread
-from graftseg.store.records import Structure
 from graftseg.store.writing import writing
 
 
@@ -56,18 +54,18 @@ def test_a_file_and_its_nibabel_and_simpleitk_images_give_one_mask_with_nothing_
 
 
 @pytest.mark.parametrize(
-    "turn",
+    "reorient",
     [lambda a: a[::-1], lambda a: a[:, ::-1], lambda a: a[..., ::-1], lambda a: a[::-1, ::-1], lambda a: a.T],
     ids=["left-right", "front-back", "head-foot", "half-turn", "axes-reversed"],
 )
-def test_voxels_that_are_turned_against_their_header_or_have_none_get_the_right_mask(abdomen, turn):
+def test_voxels_that_are_reoriented_against_their_header_or_have_none_get_the_right_mask(abdomen, reorient):
     model, image, _ = abdomen
     expected = model.predict(image, probabilities=True)
     for geometry in ({"affine": image.affine}, {"spacing_mm": (6, 6, 6)}):
-        result = model.predict(turn(image.get_fdata()), probabilities=True, **geometry)
+        result = model.predict(reorient(image.get_fdata()), probabilities=True, **geometry)
         assert _reasons(result) == {(None, "reoriented")}
-        assert np.array_equal(result.mask, turn(expected.mask))
-        assert np.array_equal(result.probability("liver"), turn(expected.probability("liver")))
+        assert np.array_equal(result.mask, reorient(expected.mask))
+        assert np.array_equal(result.probability("liver"), reorient(expected.probability("liver")))
 
 
 @pytest.mark.parametrize("is_released", [False, True])
@@ -90,56 +88,33 @@ def test_a_part_of_a_scan_marks_cut_organs_and_not_the_aorta_and_leaves_the_rest
     )
 
 
-def _finding(side, start, probability, usual_side):
-    """A cube in a scan of 40 slices."""
-    place = (Spread(middle=0, scatter=5),) * 3
-    size = Spread(middle=3 * np.log(usual_side), scatter=0.3)
-    prior = Prior(presence=1, components=1, log_size=size, place=place, is_dark=False, cut=(0, 0, 0))
-    box, confidence = np.s_[start : start + side, 5 : 5 + side, 5 : 5 + side], np.full((40, 40, 40), probability * 255)
-    return Measurement.of(np.ones((side,) * 3, bool), box, confidence, np.ones(3), prior)
-
-
-@pytest.mark.parametrize(
-    ("liver_start", "kidney", "is_removed"),
-    [
-        (0, (4, 20, 0.95), True),  # it ends within the scan, so it is no part of a kidney
-        (0, (4, 0, 0.7), True),
-        (0, (4, 0, 0.95), False),  # the top of a kidney
-        (0, (9, 20, 0.7), False),
-        (10, (4, 20, 0.7), False),  # in a whole scan, it may be all that is left of a kidney
-    ],
-)
-def test_a_fragment_is_removed_only_where_its_organ_lies_outside_the_scan(liver_start, kidney, is_removed):
-    findings = {"liver": _finding(20, liver_start, 0.95, 22), "kidney": _finding(*kidney, 10)}
-    assert outside_scan(findings, {name: each.prior for name, each in findings.items()}) == ["kidney"] * is_removed
-
-
-def test_an_organ_that_was_removed_has_neither_voxels_nor_a_box():
-    findings = {"liver": _finding(20, 0, 0.95, 22), "kidney": _finding(4, 20, 0.7, 10)}
-    indices = np.zeros((40, 40, 40), np.uint8)
-    indices[:20, 5:25, 5:25], indices[20:24, 5:9, 5:9] = 1, 2
-    organs = [Structure.model_construct(name=name, prior=each.prior) for name, each in findings.items()]
-    segmentation = _without_organs_outside(Segmentation(list(findings), indices, findings=findings), organs, {})
-    assert segmentation.box("kidney", {}) is None and np.count_nonzero(segmentation.indices) == 20**3
-
-
-@pytest.mark.parametrize(("probability", "is_turned"), [(0.98, True), (0.9, False)])
-def test_more_usual_sizes_turn_a_scan_only_if_the_network_is_as_sure_of_them(abdomen, probability, is_turned):
+@pytest.mark.parametrize(("probability", "is_reoriented"), [(0.98, True), (0.9, False)])
+def test_more_usual_sizes_reorient_a_scan_only_if_the_network_is_as_confident(abdomen, probability, is_reoriented):
     model, image, _ = abdomen
     scan, (expert,) = read_scan(image.get_filename()), Snapshot.open(model.folder).experts
     found = model.predict(image).own_masks.segmentations["liver"][0]
     aorta = scan.pixels[0].min(0) > 150
 
-    def segment(turned, _):
+    def segment(oriented, _):
         """In the slices as they are stored, the organs are a quarter of their size."""
-        is_as_stored = turned.pixels.shape[2:] == aorta.shape and turned.pixels[0][:, aorta].mean() > 150
-        scale, sure = (0.25, 0.98) if is_as_stored else (1, probability)
+        is_as_stored = oriented.pixels.shape[2:] == aorta.shape and oriented.pixels[0][:, aorta].mean() > 150
+        scale, confidence = (0.25, 0.98) if is_as_stored else (1, probability)
         changed = {
-            name: replace(each, size=scale * each.size, confidence=sure) for name, each in found.findings.items()
+            name: replace(each, size=scale * each.size, confidence=confidence)
+            for name, each in found.measurements.items()
         }
-        return replace(found, findings=changed)
+        return replace(found, measurements=changed)
 
-    assert (best_oriented(scan, AS_STORED, expert, segment)[0] != AS_STORED) == is_turned
+    orientation, _ = best_oriented(scan, AS_STORED, expert, SimpleNamespace(segment=segment), InferenceOptions())
+    assert (orientation != AS_STORED) == is_reoriented
+
+
+def test_settings_decide_whether_a_scan_is_reoriented_and_what_is_implausible(abdomen):
+    model, image, _ = abdomen
+    never = {"orientation.most_distance": 0, "orientation.least_gain": 1}
+    flipped = model.predict(image.get_fdata()[..., ::-1], affine=image.affine, settings=never)
+    assert (None, "reoriented") not in _reasons(flipped)
+    assert ("liver", "implausible") in _reasons(model.predict(image, settings={"review.size_deviations": 0}))
 
 
 def test_healthy_skin_gets_an_empty_mask_and_a_second_mole_is_kept(skin):

@@ -50,7 +50,7 @@ def test_probabilities_read_as_0_to_1_and_explain_the_mask(tmp_path):
         _model(4).predict(LIVER).probability("liver")
 
 
-def test_a_picture_gets_its_probabilities_and_preview_as_png(tmp_path):
+def test_a_2d_image_gets_its_probabilities_and_preview_as_png(tmp_path):
     (outcome,) = _model(1).predict_files(MOLE, tmp_path, probabilities=True, preview=True)
     probabilities, mask = (
         np.asarray(Image.open(p)) for p in (*tmp_path.glob("probabilities/mole/*"), tmp_path / "mole.png")

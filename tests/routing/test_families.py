@@ -6,7 +6,7 @@ from scipy import ndimage
 from variants import HEART, derive, write_livers
 
 from graftseg import GraftsegError, Model
-from graftseg.networks.cache import ModelCache
+from graftseg.inference.segmenting import LoadedExpert
 from graftseg.postprocessing.segmentation import Segmentation
 
 
@@ -72,7 +72,7 @@ def test_the_inner_structure_wins_in_either_order(order, hearts, new_hearts, hea
     assert result.structure("organ").sum() > 4 * spot.sum()
     assert model.predict(scan, structures=["Spot"]).experts == ("spot",)
     assert model.evaluate(data["organ"]).dice > 88
-    auxiliaries = [[guide["name"] for guide in expert["guides"]] for expert in model.info()["experts"]]
+    auxiliaries = [[each["name"] for each in expert["guides"]] for expert in model.info()["experts"]]
     assert auxiliaries == [[], ["organ"] if order[0] == "organ" else []]
     assert model.predict(scan, expert="spot").labels == {order.index("spot") + 1: "spot"}
 
@@ -83,7 +83,7 @@ def test_a_known_structure_under_a_new_name_is_pointed_out(model, hearts, tmp_pa
     assert "'lv' covers much the same voxels as 'left_ventricle'" in capsys.readouterr().err
 
 
-def test_a_lesion_that_is_labelled_alone_is_guided_by_the_familys_organ(tmp_path):
+def test_a_lesion_that_is_labelled_alone_gets_the_familys_organ_as_an_auxiliary_label(tmp_path):
     both, new = write_livers(tmp_path / "both", 12, seed=0), write_livers(tmp_path / "new", 2, seed=1)
     organs = derive(both, tmp_path / "organs", {"liver": 1}, lambda image, labels: (image, labels > 0), ["CT"])
     lesions = derive(both, tmp_path / "lesions", {"tumour": 1}, lambda image, labels: (image, labels == 2), ["CT"])
@@ -101,17 +101,18 @@ def test_a_lesion_that_is_labelled_alone_is_guided_by_the_familys_organ(tmp_path
 
 
 @pytest.fixture
-def draw_boxes(monkeypatch):
-    """Makes every expert draw each of its structures as a given box of slices, rows and columns."""
+def segment_boxes(monkeypatch):
+    """Make every expert segment each of its structures as a given box of slices, rows and columns."""
 
     def use(boxes):
-        def draw(_, scan, expert, options=None):
+        def segment(expert, scan, options=None):
             indices = np.zeros(scan.geometry.shape, np.uint8)
-            for index, structure in enumerate(expert.structures, 1):
-                indices[boxes[structure.name]] = index
+            for index, head in enumerate(expert.heads, 1):
+                if not head.is_auxiliary:
+                    indices[boxes[head.name]] = index
             return Segmentation([head.name for head in expert.heads], indices)
 
-        monkeypatch.setattr(ModelCache, "draw", draw)
+        monkeypatch.setattr(LoadedExpert, "segment", segment)
 
     return use
 
@@ -128,11 +129,11 @@ def _learn_boxes(model, hearts, boxes, *names, **options):
     return model.learn(data, name=name, steps=1, **options)
 
 
-def test_a_third_level_is_nested_in_the_second_and_shows_in_the_map(draw_boxes, hearts, heart_scan, tmp_path):
+def test_a_third_level_is_nested_in_the_second_and_shows_in_the_map(segment_boxes, hearts, heart_scan, tmp_path):
     boxes = {
         name: np.s_[:, 32 - half : 32 + half, 32 - half : 32 + half] for name, half in (("a", 20), ("b", 9), ("c", 3))
     }
-    draw_boxes(boxes)
+    segment_boxes(boxes)
     model = Model(tmp_path / "m", quiet=True)
     for name in boxes:
         _learn_boxes(model, hearts, boxes, name)
@@ -140,9 +141,9 @@ def test_a_third_level_is_nested_in_the_second_and_shows_in_the_map(draw_boxes, 
     assert result.parents == {"b": "a", "c": "b"} and (result.voxels[boxes["c"]] == 3).all()
 
 
-def test_a_replacements_new_structure_takes_no_voxel_from_another_expert(draw_boxes, hearts, heart_scan, tmp_path):
+def test_a_replacements_new_structure_takes_no_voxel_from_another_expert(segment_boxes, hearts, heart_scan, tmp_path):
     boxes = {"a": np.s_[:, :10], "b": np.s_[:, 20:40], "c": np.s_[:, 35:55]}
-    draw_boxes(boxes)
+    segment_boxes(boxes)
     model = Model(tmp_path / "m", quiet=True)
     for name in "ab":
         _learn_boxes(model, hearts, boxes, name)
@@ -151,9 +152,9 @@ def test_a_replacements_new_structure_takes_no_voxel_from_another_expert(draw_bo
     assert result.experts == ("a-c", "b") and result.voxels[0, [5, 37, 50], 0].tolist() == [1, 2, 3]
 
 
-def test_a_lesion_of_either_lung_takes_voxels_from_both(draw_boxes, hearts, heart_scan, tmp_path):
+def test_a_lesion_of_either_lung_takes_voxels_from_both(segment_boxes, hearts, heart_scan, tmp_path):
     boxes = {"left": np.s_[:, 8:56, 4:28], "right": np.s_[:, 8:56, 36:60], "nodule": np.s_[:, 20:24, [10, 11, 50, 51]]}
-    draw_boxes(boxes)
+    segment_boxes(boxes)
     model, starts = Model(tmp_path / "m", quiet=True), iter([10, 50, 10, 10, 50, 10, 10, 10, 50, 10])
     _learn_boxes(model, hearts, boxes, "left", "right")
 

@@ -16,7 +16,7 @@ from graftseg.store.writing import writing
 
 
 def _widen(model):
-    """Makes the model's first expert accept nearly anything, as one of two scans could in release 0.4.0."""
+    """Make the model's first expert accept nearly anything, as one of two scans could in release 0.4.0."""
     with writing(model.folder) as writer:
         first, *others = writer.model.experts
         writer.keep_only([first.replace(acceptance=first.acceptance.replace(threshold=1.9)), *others])
@@ -66,6 +66,12 @@ def test_a_family_that_merely_let_a_kind_through_yields_it_and_keeps_its_own(mod
     assert model.learn(cts, name="ct", steps=1).family == "ct"
     assert model.predict(ct).experts == ("ct",)
     assert np.array_equal(before, [model.predict(scan).mask for scan in hearts])
+
+
+def test_the_recipe_scales_the_accepted_distance(heart_model, hearts, tmp_path):
+    (usual,) = Snapshot.open(heart_model.folder).experts
+    wide = Model(tmp_path / "m", quiet=True).learn(hearts, name="heart", steps=1, settings={"distance_scale": 2})
+    assert wide.acceptance.threshold == pytest.approx(2 * usual.acceptance.threshold, rel=0.01)
 
 
 def test_a_new_family_is_narrowed_until_it_takes_no_earlier_scan(model, new_hearts, heart_scan, monkeypatch):
@@ -118,7 +124,7 @@ def test_a_ct_that_is_not_in_hounsfield_units_is_told_so(cts, tmp_path, change):
     assert result.status == "unrecognized" and "not Hounsfield units" in result.message
 
 
-def test_the_header_settles_the_modality_where_the_values_mislead():
+def test_the_header_decides_the_modality_where_the_values_mislead():
     def scan(low, high, modality):
         plain = Scan.from_array(np.linspace(low, high, 512).reshape(8, 8, 8), (1, 1, 1))
         return replace(plain, native=replace(plain.native, modality=modality))

@@ -1,4 +1,4 @@
-"""Volumes whose voxels are flipped or swapped against their header, and arrays that have no header at all."""
+"""Finding the true orientation of a volume that is flipped or transposed against its header, or that has none."""
 
 import itertools
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -17,22 +17,18 @@ from graftseg.scans.modality import THICK, acquired_axis
 from graftseg.store.records import Expert, organ_priors
 from graftseg.transforms.preprocessing import cropped
 
-_FIRST_SLICES, _MORE_SLICES, _FINALISTS = 4, 10, 3
-_CLOSE_FIT, _GOOD_FIT, _POOR_FIT = 0.9, 0.7, 0.35
-_CLEARLY_BETTER, _LEAST_GAIN = 1.2, 0.1
-_CONFIDENCE_SLACK = 0.01
 _MIRRORINGS = [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)]
 
 
 @dataclass(frozen=True)
 class Reorientation:
-    """For each of Z, Y and X: the scan's axis that it really is, and whether that runs the other way."""
+    """For each of the true Z, Y and X, `axes` has the scan's axis, and `flips` whether that is reversed."""
 
     axes: tuple[int, ...] = (0, 1, 2)
     flips: tuple[bool, ...] = (False, False, False)
 
     def apply(self, scan: Scan) -> Scan:
-        """For the network alone: the turned scan cannot be written back to the input's grid."""
+        """Return the reoriented scan. It is only for the network, and cannot be written on the input's grid."""
         if self == AS_STORED:
             return scan
         pixels = scan.pixels.transpose(0, *np.add(self.axes, 1))[:, *self._steps].copy()
@@ -40,6 +36,7 @@ class Reorientation:
         return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine[:, [*self.axes, 3]]))
 
     def undo(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Put a map of the reoriented scan back on the scan's own grid."""
         return values[self._steps].transpose(np.argsort(self.axes).tolist()).copy()
 
     @property
@@ -51,80 +48,82 @@ class Reorientation:
 
 
 AS_STORED = Reorientation()
+_ALL = tuple(
+    Reorientation(axes, flips)
+    for axes in itertools.permutations(range(3))
+    for flips in itertools.product((False, True), repeat=3)
+)
 
 
 def reoriented_samples(
-    scan: Scan, expert: Expert, count: int, orientations: Container[Reorientation] | None = None
+    scan: Scan, expert: Expert, count: int, orientations: Container[Reorientation] = _ALL
 ) -> Iterator[tuple[Reorientation, Scan]]:
-    """About `count` slices of the scan in each orientation that they could have, or in those among `orientations`.
+    """Yield about `count` slices of the scan in each orientation that it could have, or only in `orientations`.
 
     The order of the slices stays, since single slices look the same from either end.
     """
-    target, spacing = _slice_axis(scan, expert), scan.geometry.spacing_mm
-    is_thick = max(spacing) >= THICK * min(spacing) or 1 in scan.geometry.shape
-    across = scan.geometry.shape.index(1) if 1 in scan.geometry.shape else int(np.argmax(spacing))
+    target, spacing, shape = _slice_axis(scan, expert), scan.geometry.spacing_mm, scan.geometry.shape
+    is_thick = max(spacing) >= THICK * min(spacing) or 1 in shape
+    across = shape.index(1) if 1 in shape else int(np.argmax(spacing))
     for source in dict.fromkeys([target, across] if is_thick else range(3)):
-        sample = _sampled(scan, source, count)
-        for axes in (axes for axes in itertools.permutations(range(3)) if axes[target] == source):
-            for flips in (flips for flips in itertools.product((False, True), repeat=3) if not flips[target]):
-                if orientations is None or Reorientation(axes, flips) in orientations:
-                    yield Reorientation(axes, flips), Reorientation(axes, flips).apply(sample)
+        steps = [max(round(shape[source] / count), 1) if axis == source else 1 for axis in range(3)]
+        sample = cropped(scan, [slice(step // 2, None, step) for step in steps])
+        for each in _ALL:
+            if each.axes[target] == source and not each.flips[target] and each in orientations:
+                yield each, each.apply(sample)
 
 
 def best_oriented(
     scan: Scan, orientation: Reorientation, expert: Expert, loaded: LoadedExpert, options: InferenceOptions
 ) -> tuple[Reorientation, Segmentation]:
-    """The expert's segmentation under `orientation` or, if its organs come out clearly better so, under another.
+    """Segment the scan in `orientation`, or in another if the organs then fit their priors clearly better.
 
-    Others are tried if the organs fit their priors poorly or, in a scan with no orientation of its own, not closely.
-    One structure that keeps to no side says nothing of the orientation.
+    Other orientations are tried if the fit is too poor to trust. A single structure that was trained with mirroring
+    says nothing of the orientation. Returns the chosen orientation, and the segmentation in it.
     """
     organs, segmentation = organ_priors(expert.heads, expert.parents), loaded.segment(orientation.apply(scan), options)
     if scan.is_2d or not organs or (len(organs) == 1 and expert.plan.augmentation.mirror):
         return orientation, segmentation
 
-    tried = {orientation: segmentation}
+    settings, tried = expert.plan.inference.orientation, {orientation: segmentation}
 
-    def attempt(way: Reorientation) -> None:
-        if way in tried:
+    def attempt(candidate: Reorientation) -> None:
+        if candidate in tried:
             return
-        other = loaded.segment(way.apply(scan), options)
+        other = loaded.segment(candidate.apply(scan), options)
         # An unusually small organ fits its prior better with a false positive. That must not overrule a likely header.
-        overrules = (
-            scan.native.is_placed
-            and orientation == AS_STORED
-            and way != orientation.mirrored(_slice_axis(scan, expert))
-        )
-        if not overrules or _confidence(other, organs) > _confidence(segmentation, organs) - _CONFIDENCE_SLACK:
-            tried[way] = other
+        is_reversal = candidate == orientation.mirrored(_slice_axis(scan, expert))
+        overrules = scan.native.is_placed and orientation == AS_STORED and not is_reversal
+        if not overrules or _confidence(other, organs) > _confidence(segmentation, organs) - settings.confidence_slack:
+            tried[candidate] = other
 
-    def fit(way: Reorientation, mirrored: Collection[int] = ()) -> float:
-        return anatomical_fit(tried[way].measurements, organs, mirrored)
+    def fit(candidate: Reorientation, mirrored: Collection[int] = ()) -> float:
+        return anatomical_fit(tried[candidate].measurements, organs, mirrored)
 
-    is_doubtful = fit(orientation) < (_GOOD_FIT if scan.native.is_placed else _CLOSE_FIT)
+    def is_better(new: float, old: float) -> bool:
+        return new > max(settings.gain_factor * old, old + settings.least_gain)
+
+    trusted_fit = settings.trusted_fit if scan.native.is_placed else settings.trusted_fit_without_header
+    is_doubtful = fit(orientation) < trusted_fit
     if is_doubtful:
         attempt(_likeliest(scan, orientation, expert, loaded))
     best = max(tried, key=fit)
     across = _slice_axis(best.apply(scan), expert)
     # The organs' arrangement shows the order of the slices, and any mirroring that a few slices did not.
     guesses = [
-        (fit(way, axes), way.mirrored(*axes))
-        for way in tried
+        (fit(candidate, axes), candidate.mirrored(*axes))
+        for candidate in tried
         for axes in (_MIRRORINGS if is_doubtful else [(across,)])
-        if all(scan.geometry.shape[way.axes[axis]] > 1 for axis in axes)
+        if all(scan.geometry.shape[candidate.axes[axis]] > 1 for axis in axes)
     ]
     expected, guess = max(guesses, key=lambda each: each[0], default=(0, best))
-    if _is_better(expected, fit(best)):
+    if is_better(expected, fit(best)):
         attempt(guess)
-    if fit(best := max(tried, key=fit)) < _POOR_FIT and scan.geometry.shape[best.axes[across]] > 1:
+    if fit(best := max(tried, key=fit)) < settings.reversing_fit and scan.geometry.shape[best.axes[across]] > 1:
         attempt(best.mirrored(across))
-    for way in tried:
-        orientation = way if _is_better(fit(way), fit(orientation)) else orientation
+    for candidate in tried:
+        orientation = candidate if is_better(fit(candidate), fit(orientation)) else orientation
     return orientation, tried[orientation]
-
-
-def _is_better(new: float, old: float) -> bool:
-    return new > max(_CLEARLY_BETTER * old, old + _LEAST_GAIN)
 
 
 def _confidence(segmentation: Segmentation, organs: Iterable[str]) -> float:
@@ -134,10 +133,10 @@ def _confidence(segmentation: Segmentation, organs: Iterable[str]) -> float:
 
 
 def _likeliest(scan: Scan, orientation: Reorientation, expert: Expert, loaded: LoadedExpert) -> Reorientation:
-    """The orientation in which a few slices show the most of the organs. More slices decide among the best."""
-    organs = organ_priors(expert.heads, expert.parents)
+    """Return the orientation in which a few slices show the organs best. More slices decide among the finalists."""
+    organs, settings = organ_priors(expert.heads, expert.parents), expert.plan.inference.orientation
 
-    def ranked(count: int, orientations: Container[Reorientation] | None = None) -> list[Reorientation]:
+    def ranked(count: int, orientations: Container[Reorientation] = _ALL) -> list[Reorientation]:
         found = {
             each: loaded.segment(sample, InferenceOptions(is_sample=True)).measurements
             for each, sample in reoriented_samples(scan, expert, count, orientations)
@@ -145,15 +144,11 @@ def _likeliest(scan: Scan, orientation: Reorientation, expert: Expert, loaded: L
         evidence = {each: sum(own[name].fit for name in organs if name in own) for each, own in found.items()}
         return sorted(evidence, key=lambda each: (evidence[each], each == orientation), reverse=True)
 
-    first = ranked(_FIRST_SLICES)
-    return orientation if first[0] == orientation else ranked(_MORE_SLICES, {orientation, *first[:_FINALISTS]})[0]
+    first = ranked(settings.first_slices)
+    finalists = {orientation, *first[: settings.finalists]}
+    return orientation if first[0] == orientation else ranked(settings.final_slices, finalists)[0]
 
 
 def _slice_axis(scan: Scan, expert: Expert) -> int:
     axis = expert.plan.preprocessing.slice_axis
     return acquired_axis(scan) if axis is None else axis
-
-
-def _sampled(scan: Scan, axis: int, count: int) -> Scan:
-    steps = [max(round(scan.geometry.shape[axis] / count), 1) if each == axis else 1 for each in range(3)]
-    return cropped(scan, [slice(step // 2, None, step) for step in steps])

@@ -8,11 +8,12 @@ import numpy as np
 
 from graftseg.config.overrides import Overrides
 from graftseg.inference.orientation import AS_STORED, Reorientation, best_oriented
+from graftseg.inference.refusal import refusal_message
 from graftseg.inference.result import Result
-from graftseg.inference.review import Review, reasons
-from graftseg.inference.routes import Route, Router, refusal_message
+from graftseg.inference.review import Review, review_reasons
+from graftseg.inference.routes import Route, Router
 from graftseg.inference.segmenting import InferenceOptions
-from graftseg.inference.shared_passes import passes
+from graftseg.inference.shared_passes import forward_passes
 from graftseg.labels.hierarchy import nearest_among
 from graftseg.labels.names import name_key
 from graftseg.networks.cache import ModelCache
@@ -24,11 +25,20 @@ from graftseg.runtime.errors import DataError, GraftsegError, is_out_of_memory
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, family_parents, organ_priors
 
+Frames = Sequence[Mapping[str, Segmentation]]
+"""For each frame of a scan, the segmentation that contains each structure."""
+
 
 class Predictor:
-    """`expert` bypasses the router. `structures` limits the map, and so the experts that run.
+    """Segments scans with one snapshot of a model.
 
-    `settings` override keys of each expert's plan.
+    Args:
+        cache: The model, on its device.
+        expert: The name of the one expert to run. The router is then bypassed.
+        structures: The structures to segment. Only their experts run.
+        quality: "fast", or "best" for test-time augmentation.
+        probabilities: Whether results keep each structure's probabilities.
+        settings: Overrides for keys of each expert's plan.
     """
 
     def __init__(
@@ -42,10 +52,8 @@ class Predictor:
     ) -> None:
         if quality not in ("fast", "best"):
             raise GraftsegError(f"--quality is '{quality}'. Give fast or best.")
-        self.options, self.overrides = (
-            InferenceOptions(quality == "best", probabilities),
-            Overrides.for_prediction(settings or {}),
-        )
+        self.options = InferenceOptions(quality == "best", probabilities)
+        self.overrides = Overrides.for_prediction(settings or {})
         model = replace(cache.model, experts=tuple(_overridden(each, self.overrides) for each in cache.model.experts))
         if not model.experts:
             raise GraftsegError(f"{model.folder} has no expert yet. `graftseg learn` adds one.")
@@ -75,7 +83,7 @@ class Predictor:
         parents = family_parents(family)
         try:
             orientation, frames = self._segment(owners, route, parents)
-            hosts = hosts_in_scan(_own_masks(frames, parents), family)
+            hosts = hosts_in_scan(StructureMasks(_by_structure(frames), parents), family)
             if all(expert.plan.postprocessing.cleanup for expert in owners.values()):
                 frames = [without_lesions_of_absent_organs(frame, parents, hosts) for frame in frames]
             # Structures claim voxels in the order in which the family learned them, whoever segments them now.
@@ -96,50 +104,52 @@ class Predictor:
             {inner: outer for inner in values if (outer := around.get(inner))},
             distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
-            own_masks=replace(_own_masks(frames, parents), hosts=hosts),
+            own_masks=StructureMasks(_by_structure(frames), parents, hosts),
             review=_review(route, orientation, owners, frames),
         )
 
     def _segment(
         self, owners: Mapping[str, Expert], route: Route, parents: Mapping[str, str]
-    ) -> tuple[Reorientation, list[dict[str, Segmentation]]]:
-        """Return the orientation that the anatomy shows and, for each frame, the segmentation of each structure."""
+    ) -> tuple[Reorientation, Frames]:
+        """Run the `owners`. Return the orientation that the anatomy shows, and the segmentations on the scan's grid."""
         serving = {expert.name for expert in route.owners.values()}
         # A replacement has no effect on the scans that it leaves to others.
         present = [expert for expert in self.candidates if not expert.replaces or expert.name in serving]
-        needed = passes(list({expert.name: expert for expert in owners.values()}.values()), present)
+        needed = forward_passes(list({expert.name: expert for expert in owners.values()}.values()), present)
         # The first pass that has organs decides the orientation for all.
-        needed.sort(key=lambda one: not organ_priors(one.members[0].heads, parents))
+        needed.sort(key=lambda group: not organ_priors(group.experts[0].heads, parents))
         orientation, first = route.orientation, None
         by_expert: dict[str, list[Segmentation]] = {}
-        for one in needed:
-            loaded, found = one.load(route.owners, parents, self.cache), []
+        for group in needed:
+            loaded, found = group.load(route.owners, parents, self.cache), []
             if first is None:
-                orientation, first = best_oriented(route.frames[0], orientation, one.members[0], loaded, self.options)
+                orientation, first = best_oriented(route.frames[0], orientation, group.experts[0], loaded, self.options)
                 found.append(first)
             found += [loaded.segment(orientation.apply(frame), self.options) for frame in route.frames[len(found) :]]
-            found = found if orientation == AS_STORED else [each.moved(orientation.undo) for each in found]
-            by_expert |= {member.name: found for member in one.members}
+            found = found if orientation == AS_STORED else [each.transformed(orientation.undo) for each in found]
+            by_expert |= {expert.name: found for expert in group.experts}
         frames = range(len(route.frames))
         return orientation, [{name: by_expert[owner.name][index] for name, owner in owners.items()} for index in frames]
 
 
-def _own_masks(frames: Sequence[Mapping[str, Segmentation]], parents: Mapping[str, str]) -> StructureMasks:
-    return StructureMasks({name: [drawn[name] for drawn in frames] for name in frames[0]}, parents)
+def _by_structure(frames: Frames) -> dict[str, list[Segmentation]]:
+    return {name: [frame[name] for frame in frames] for name in frames[0]}
 
 
 def _review(
-    route: Route, orientation: Reorientation, owned: Mapping[str, Expert], frames: Sequence[Mapping[str, Segmentation]]
+    route: Route, orientation: Reorientation, owners: Mapping[str, Expert], frames: Frames
 ) -> tuple[Review, ...]:
+    """List the reasons to review the mask: first those about the whole scan, then those about each structure."""
     found = [Review(reason="reoriented")] * (orientation != AS_STORED)
     if route.matches:
         is_unusual = not route.is_usual and orientation == route.orientation
     else:  # an expert was chosen, so only the modality is known
         is_hounsfield = ScanMetadata.of(route.frames[0]).hounsfield
-        is_unusual = any(expert.acceptance.hounsfield not in (None, is_hounsfield) for expert in owned.values())
+        is_unusual = any(expert.acceptance.hounsfield not in (None, is_hounsfield) for expert in owners.values())
     found += [Review(reason="unusual_scan")] * is_unusual
-    for name, expert in owned.items():
-        found += [Review(structure=name, reason=r) for frame in frames for r in reasons(name, expert, frame[name])]
+    for name, expert in owners.items():
+        for frame in frames:
+            found += [Review(structure=name, reason=each) for each in review_reasons(name, expert, frame[name])]
     return tuple(dict.fromkeys(found))
 
 
@@ -147,11 +157,10 @@ def _overridden(expert: Expert, overrides: Overrides) -> Expert:
     """Apply the overrides that suit this expert. A model may hold experts for volumes beside ones for 2D images."""
     if not overrides.values:
         return expert
-    plan, unsuited = (
-        expert.plan,
-        ["preprocessing.pixel_mm" if expert.plan.preprocessing.is_2d else "preprocessing.side_px"],
+    unsuited = "preprocessing.pixel_mm" if expert.plan.preprocessing.is_2d else "preprocessing.side_px"
+    plan = overrides.apply(
+        expert.plan, skipping=(unsuited,) if expert.plan.inference.roi else (unsuited, "inference.roi.")
     )
-    plan = overrides.apply(plan, skipping=(*unsuited, *(() if plan.inference.roi else ["inference.roi."])))
     if unknown := plan.named_structures - {head.name for head in expert.heads}:
         raise GraftsegError(f"--set: expert '{expert.name}' has no structure '{min(unknown)}'.")
     return expert.replace(plan=plan)

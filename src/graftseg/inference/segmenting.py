@@ -24,7 +24,11 @@ from graftseg.transforms.preprocessing import Slicing, cropped, normalised
 
 @dataclass(frozen=True)
 class InferenceOptions:
-    """`is_best` adds test-time augmentation. `is_sample` says that the scan is only a few slices, far apart."""
+    """How one scan is segmented.
+
+    `is_best` adds test-time augmentation, and `keeps_probabilities` keeps the probabilities beside the labels.
+    `is_sample` says that the scan is only a few slices, far apart.
+    """
 
     is_best: bool = False
     keeps_probabilities: bool = False
@@ -55,7 +59,7 @@ class LoadedExpert:
         plan, shape = self.plan, scan.geometry.shape
         if box := content_box(scan, plan.preprocessing.content_share):
             margins = [(side.start, length - side.stop) for side, length in zip(box, shape, strict=True)]
-            return self.segment(cropped(scan, box), options).moved(lambda values: np.pad(values, margins))
+            return self.segment(cropped(scan, box), options).transformed(lambda values: np.pad(values, margins))
 
         slicing = Slicing.of(scan, plan.preprocessing)
         slices = normalised(scan, plan.preprocessing.windows, slicing.axis, slicing.input_px())

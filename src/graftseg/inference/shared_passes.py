@@ -1,4 +1,4 @@
-"""The passes through a backbone that a scan needs: one for each expert, but one for all that share a gate."""
+"""The forward passes through a backbone that a scan needs: one for each expert, but one for all that share a gate."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,39 +6,38 @@ from dataclasses import dataclass
 from graftseg.inference.segmenting import LoadedExpert
 from graftseg.networks.cache import ModelCache
 from graftseg.networks.segmenter import SharedPass
-from graftseg.store.records import Expert, Structure
+from graftseg.store.records import Expert
 
 
 @dataclass(frozen=True)
-class Pass:
-    """`newest`'s backbone runs, under the decoders of `members`."""
+class ForwardPass:
+    """One pass through the backbone of `newest`, whose features go to the decoders of all `experts`."""
 
     newest: Expert
-    members: Sequence[Expert]
+    experts: Sequence[Expert]
 
     def load(self, owners: Mapping[str, Expert], parents: Mapping[str, str], cache: ModelCache) -> LoadedExpert:
-        """In a shared pass, all heads compete for each voxel (Eq. 1). Each structure gets its owner's head."""
-        if [member.name for member in self.members] == [self.newest.name]:
+        """Load the network. In a shared pass the heads compete for a voxel (Eq. 1), one from each structure's owner."""
+        if [expert.name for expert in self.experts] == [self.newest.name]:
             return LoadedExpert.of(self.newest, cache)
-        heads: dict[str, tuple[Expert, Structure]] = {}
-        for member in self.members:
-            for head in member.heads:
-                if head.name not in heads or owners.get(head.name) is member:
-                    heads[head.name] = member, head
-        chosen = [[i for i, head in enumerate(m.heads) if heads[head.name][0] is m] for m in self.members]
-        decoders = [(cache.network(member), own) for member, own in zip(self.members, chosen, strict=True)]
-        structures = [member.heads[i] for member, own in zip(self.members, chosen, strict=True) for i in own]
-        network = SharedPass(cache.network(self.newest), decoders)
-        # An earlier member may tell left from right.
+        source: dict[str, Expert] = {}
+        for expert in self.experts:
+            for head in expert.heads:
+                if head.name not in source or owners.get(head.name) is expert:
+                    source[head.name] = expert
+        chosen = [(e, [i for i, head in enumerate(e.heads) if source[head.name] is e]) for e in self.experts]
+        network = SharedPass(cache.network(self.newest), [(cache.network(expert), own) for expert, own in chosen])
+        heads = [expert.heads[index] for expert, own in chosen for index in own]
+        # An earlier expert may tell left from right, so nothing is mirrored.
         plan = self.newest.plan.replace(augmentation=self.newest.plan.augmentation.replace(mirror=False))
-        return LoadedExpert(network, plan, structures, parents, cache.compute)
+        return LoadedExpert(network, plan, heads, parents, cache.compute)
 
 
-def passes(experts: Sequence[Expert], candidates: Sequence[Expert]) -> list[Pass]:
-    """A gated expert runs in the pass of the newest candidate that joined its gate, whichever are asked for."""
+def forward_passes(experts: Sequence[Expert], candidates: Sequence[Expert]) -> list[ForwardPass]:
+    """Group `experts` into passes. A gated one always runs in that of the newest candidate that joined its gate."""
     groups: dict[str, tuple[Expert, list[Expert]]] = {}
     for expert in experts:
         joined = [other for other in candidates if other.recipe.gate and expert.name in other.stacks_on]
         newest = [expert, *joined][-1]
         groups.setdefault(newest.name, (newest, []))[1].append(expert)
-    return [Pass(newest, members) for newest, members in groups.values()]
+    return [ForwardPass(*group) for group in groups.values()]

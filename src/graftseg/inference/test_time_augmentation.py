@@ -1,4 +1,4 @@
-"""The ways in which a network can be shown the same slices. Its answers to several are averaged."""
+"""Test-time augmentation: the network runs on mirrored, zoomed and shifted slices, and its logits are averaged."""
 
 from dataclasses import dataclass
 
@@ -11,29 +11,29 @@ from graftseg.inference.tiling import Network, tiled_logits
 from graftseg.labels.boxes import Box
 from graftseg.networks.contract import STRIDE, patch_coordinates, round_to_stride
 
-# Zooms that training always covers, each at two places against the grid of tokens.
-_BEST = ((1, 0), (1, 8), (0.88, 4), (0.88, 12), (1.14, 4), (1.14, 12))
-
 
 @dataclass(frozen=True)
 class TtaTransform:
-    """`flip` lists the axes to mirror, and `shift_px` moves the slices down and across, by less than a token."""
+    """One transform. `flip` lists the axes to mirror, and `shift_px` moves slices by less than a token both ways."""
 
     flip: tuple[int, ...] = ()
     zoom: float = 1
     shift_px: int = 0
 
-    def logits(self, network: Network, planes: Tensor, window: Box, slice_px: tuple[int, ...]) -> Tensor:
-        """For planes (batch, planes, h, w), which are that `window` of their slices, and back on their grid."""
+    def logits(self, network: Network, planes: Tensor, region: Box, slice_px: tuple[int, ...]) -> Tensor:
+        """Transform `planes` (batch, planes, h, w), run the network, and return its logits with the transform undone.
+
+        The planes are that `region` of slices whose whole size is `slice_px`.
+        """
         shift, (height, width) = self.shift_px, planes.shape[2:]
         padded = F.pad(planes, (shift, STRIDE - shift) * 2) if shift else planes
         size = padded.shape[2:]
-        shown = _resized(padded, (round_to_stride(size[0] * self.zoom), round_to_stride(size[1] * self.zoom)))
-        corner = torch.tensor([span.start - shift for span in window])
+        zoomed = _resized(padded, (round_to_stride(size[0] * self.zoom), round_to_stride(size[1] * self.zoom)))
+        corner = torch.tensor([span.start - shift for span in region])
         half, whole = torch.tensor(size) / 2, torch.tensor(slice_px)
-        reach, centre = (2 * half / whole).flip(0), (2 * (corner + half) / whole - 1).flip(0)
-        coordinates = patch_coordinates(*(side // STRIDE for side in shown.shape[2:])) * reach + centre
-        logits = self._flipped(tiled_logits(network, self._flipped(shown), coordinates.to(planes.device)))
+        scale, centre = (2 * half / whole).flip(0), (2 * (corner + half) / whole - 1).flip(0)
+        coordinates = patch_coordinates(*(side // STRIDE for side in zoomed.shape[2:])) * scale + centre
+        logits = self._flipped(tiled_logits(network, self._flipped(zoomed), coordinates.to(planes.device)))
         return _resized(logits, size)[..., shift : shift + height, shift : shift + width]
 
     def _flipped(self, maps: Tensor) -> Tensor:
@@ -43,12 +43,13 @@ class TtaTransform:
 def tta_transforms(plan: Plan, is_best: bool = False) -> list[TtaTransform]:
     """Return the plan's flips or, for the best quality, each of them at several zooms and shifts.
 
+    The default zooms are ones that training always covers, each at two offsets against the grid of tokens.
     Mirroring swaps a left organ for a right one, so it is added only where training was mirrored.
     """
     if not is_best:
         return [TtaTransform(flip) for flip in plan.inference.flips]
     flips = dict.fromkeys([*plan.inference.flips, *([(-1,)] * plan.augmentation.mirror)])
-    return [TtaTransform(flip, zoom, shift_px) for flip in flips for zoom, shift_px in _BEST]
+    return [TtaTransform(flip, zoom, shift_px) for flip in flips for zoom, shift_px in plan.inference.zooms_and_shifts]
 
 
 def _resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:

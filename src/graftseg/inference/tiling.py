@@ -1,4 +1,4 @@
-"""Running a network over slices of any size."""
+"""The sliding window within a slice: overlapping tiles. `sliding_window.py` slides along the scan."""
 
 import itertools
 from collections.abc import Callable
@@ -6,18 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from graftseg.labels.boxes import Box
 from graftseg.networks.contract import STRIDE
 
 Network = Callable[[Tensor, Tensor], Tensor]
-"""Images and places to logits, as `Segmenter` has them."""
+"""A function from images and patch coordinates to logits, as `networks/contract.py` describes them."""
 
-TILE_TOKENS = 28  # attention's cost grows with the square of a tile's area
+# Both are compiled into an exported ONNX graph. Attention's cost grows with the square of a tile's area.
+TILE_TOKENS = 28
 MARGIN_TOKENS = 2
 
 
 def tiled_logits(network: Network, slices: Tensor, coordinates: Tensor) -> Tensor:
-    """Slices (batch, planes, H, W) and their places (H / 16, W / 16, 2) to logits (batch, ..., H, W)."""
+    """Return logits (batch, ..., H, W) for slices (batch, planes, H, W) with patch coordinates (H / 16, W / 16, 2)."""
     rows, columns = (spans(tokens, TILE_TOKENS, MARGIN_TOKENS) for tokens in coordinates.shape[:2])
     coordinates = coordinates.expand(len(slices), -1, -1, -1)
     if len(rows) == len(columns) == 1:
@@ -34,7 +34,7 @@ def tiled_logits(network: Network, slices: Tensor, coordinates: Tensor) -> Tenso
 
 
 def spans(length: int, most: int, margin: int) -> list[tuple[slice, slice]]:
-    """Along one axis: what each tile sees, and the part of that which is kept, away from its cut edges."""
+    """Split one axis into tiles. Return each tile's span, and the part of the tile that is kept, inside its margins."""
     count = 1 if length <= most else -(-length // (most - 2 * margin))
     found = []
     for start, stop in itertools.pairwise(length * index // count for index in range(count + 1)):
@@ -45,7 +45,3 @@ def spans(length: int, most: int, margin: int) -> list[tuple[slice, slice]]:
 
 def _pixels(tokens: slice) -> slice:
     return slice(tokens.start * STRIDE, tokens.stop * STRIDE)
-
-
-Windows = dict[int, Box]
-"""A run of slices by index, each with the rows and columns to look at."""

@@ -1,4 +1,4 @@
-"""What networks draw on one scan, with overlaps kept."""
+"""The structures that networks found in one scan, with their overlaps kept."""
 
 import functools
 import itertools
@@ -12,18 +12,18 @@ from graftseg.labels.boxes import Box, box_around, boxes, enclosing_box
 from graftseg.labels.hierarchy import indices_within, within
 from graftseg.labels.maps import LabelMap
 from graftseg.postprocessing.plausibility import Measurement
-from graftseg.postprocessing.probabilities import Move, ProbabilityMap
+from graftseg.postprocessing.probabilities import GridTransform, ProbabilityMap
 
 _EVERYWHERE, _NOWHERE = (slice(None),) * 3, (slice(0, 0),) * 3
 
 
 @dataclass(frozen=True)
 class Segmentation:
-    """`indices` (Z, Y, X) are 0, or 1 + a place in `names`.
+    """One network's labels for a scan. `indices` (Z, Y, X) holds 0, or 1 + a structure's index in `names`.
 
-    A map has one structure to a voxel, so those that overlap others have their whole masks in `layers` too.
-    `probabilities` are there if they were asked for. `measurements` describe the structures in the map, and `removed` those
-    that were taken out of it, since they lie outside the scan.
+    A label map has one structure in a voxel, so structures that overlap others also have their whole masks in
+    `layers`. `probabilities` are there if they were asked for. `measurements` describe the structures in the map, and
+    `removed` those that were erased because they lie outside the scan.
     """
 
     names: Sequence[str]
@@ -33,35 +33,34 @@ class Segmentation:
     measurements: dict[str, Measurement] = field(default_factory=dict)
     removed: dict[str, Measurement] = field(default_factory=dict)
 
-    def moved(self, move: Move) -> Segmentation:
-        """On another grid. The findings stay as the network saw them."""
-        layers = {name: move(layer) for name, layer in self.layers.items()}
-        probabilities = {name: each.moved(move) for name, each in self.probabilities.items()}
-        return replace(self, indices=move(self.indices), layers=layers, probabilities=probabilities)
+    def transformed(self, transform: GridTransform) -> Segmentation:
+        """Return the segmentation on another grid. The measurements stay on the grid that the network saw."""
+        layers = {name: transform(layer) for name, layer in self.layers.items()}
+        probabilities = {name: each.transformed(transform) for name, each in self.probabilities.items()}
+        return replace(self, indices=transform(self.indices), layers=layers, probabilities=probabilities)
 
     def without(self, name: str, parents: Mapping[str, str]) -> Segmentation:
-        """Erase a structure and whatever is nested in it. The arrays change in place, and the result replaces this."""
+        """Erase a structure and whatever is nested in it. The arrays change in place, so use only the result."""
         if box := self.box(name, parents):
             mask = self.mask(name, parents, box)
             for values in (self.indices, *self.layers.values()):
                 values[box][mask] = 0
-        gone = set(itertools.compress(self.names, within(name, self.names, parents))) & self.measurements.keys()
-        measurements = {each: measurement for each, measurement in self.measurements.items() if each not in gone}
-        return replace(
-            self, measurements=measurements, removed=self.removed | {each: self.measurements[each] for each in gone}
-        )
+        nested = set(itertools.compress(self.names, within(name, self.names, parents)))
+        kept = {each: found for each, found in self.measurements.items() if each not in nested}
+        erased = {each: found for each, found in self.measurements.items() if each in nested}
+        return replace(self, measurements=kept, removed=self.removed | erased)
 
     def mask(self, name: str, parents: Mapping[str, str], box: Box = _EVERYWHERE) -> NDArray[np.bool_]:
-        """One structure, with whatever is nested in it."""
+        """Return the mask of one structure within `box`, with whatever is nested in it."""
         inside = indices_within(name, self.names, parents)
-        mask = np.isin(self.indices[box], [place + 1 for place in inside], kind="sort")
-        for place in inside:
-            if self.names[place] in self.layers:
-                mask |= self.layers[self.names[place]][box]
+        mask = np.isin(self.indices[box], [index + 1 for index in inside], kind="sort")
+        for index in inside:
+            if self.names[index] in self.layers:
+                mask |= self.layers[self.names[index]][box]
         return mask
 
     def box(self, name: str, parents: Mapping[str, str]) -> Box | None:
-        """Around that mask. None if it is empty."""
+        """Return the bounding box of the structure's mask, or None if the mask is empty."""
         return enclosing_box(itertools.compress(self._boxes, within(name, self.names, parents)))
 
     @functools.cached_property
@@ -73,10 +72,10 @@ class Segmentation:
 
 @dataclass(frozen=True)
 class StructureMasks:
-    """Structures as their own experts drew them, before joining gave each voxel to one.
+    """Each structure as its own expert segmented it, before joining gave every voxel to one structure.
 
-    `segmentations` has, for each structure, the drawing that holds it in every frame. A nested structure is no part of its
-    parent where it lies in another of its `hosts`.
+    `segmentations` has, for each structure, the segmentation that contains it in every frame. A nested structure is no
+    part of its parent where it lies in another of its `hosts`.
     """
 
     segmentations: Mapping[str, Sequence[Segmentation]]
@@ -84,14 +83,14 @@ class StructureMasks:
     hosts: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def mask(self, name: str) -> NDArray[np.bool_]:
-        """(Z, Y, X) or, for a series, (T, Z, Y, X). It includes whatever is nested in the structure."""
+        """Return a structure's mask (Z, Y, X), or (T, Z, Y, X) for a series, with whatever is nested in it."""
         box, part = self.cropped(name)
         frames = np.zeros((len(part), *self.segmentations[name][0].indices.shape), bool)
         frames[:, *box] = part
         return frames if len(frames) > 1 else frames.squeeze(0)
 
     def cropped(self, name: str) -> tuple[Box, NDArray[np.bool_]]:
-        """The box around that mask, and the mask within it, always with an axis for frames."""
+        """Return the bounding box of a structure's mask, and the mask (T, z, y, x) within that box."""
         inside = list(itertools.compress(self.segmentations, within(name, self.segmentations, self.parents)))
         box = enclosing_box(frame.box(each, self.parents) for each in inside for frame in self.segmentations[each])
         box = box or _NOWHERE

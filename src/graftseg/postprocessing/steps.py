@@ -16,12 +16,12 @@ from graftseg.postprocessing.thresholding import Thresholding
 from graftseg.store.records import Structure
 
 Slices = Iterable[tuple[int, NDArray[np.float32]]]
-"""Each slice's index, and its probabilities (heads, h, w). They come one at a time, so large scans need little memory."""
+"""Each slice's index, and its probabilities (heads, h, w). They come one by one, so large scans need little memory."""
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Where labels go: on `shape` (Z, Y, X), in slices across `axis`. A 2D image has no `spacing_mm`."""
+    """The grid of the labels: its `shape` (Z, Y, X), and the `axis` of its slices. A 2D image has no `spacing_mm`."""
 
     shape: tuple[int, ...]
     axis: int = 0
@@ -40,12 +40,13 @@ def postprocess(
     """Threshold the probabilities, remove false positives, and measure what is left."""
     segmentation, confidence = threshold(slices, grid, heads, parents, settings, keeps_probabilities)
     if settings.cleanup:
-        remove_small_components(segmentation.indices, confidence, heads, parents)
+        remove_small_components(segmentation.indices, confidence, heads, parents, settings)
     spacing = prior_spacing(grid.shape, grid.spacing_mm)
     for head in heads:
         if box := segmentation.box(head.name, parents):
             mask = segmentation.mask(head.name, parents, box)
-            segmentation.measurements[head.name] = Measurement.of(mask, box, confidence, spacing, head.prior)
+            measurement = Measurement.of(mask, box, confidence, spacing, head.prior, settings.plausibility)
+            segmentation.measurements[head.name] = measurement
     if settings.cleanup and is_whole_scan and 1 not in grid.shape:
         segmentation = remove_organs_outside_scan(segmentation, heads, parents)
     return segmentation
@@ -66,11 +67,11 @@ def threshold(
     kept = {name: ProbabilityMap(grid.shape) for name in names if keeps_probabilities}
     for index, probabilities in slices:
         at = (slice(None),) * grid.axis + (index,)
-        patches = resample_probabilities(probabilities, labels[at].shape)
-        thresholding.label_slice(patches, labels[at], confidence[at])
-        for patch in patches:
-            if (name := names[patch.place]) in layers:
-                layers[name][at][patch.box] = patch.probabilities > settings.threshold
+        crops = resample_probabilities(probabilities, labels[at].shape, settings.negligible_probability)
+        thresholding.label_slice(crops, labels[at], confidence[at])
+        for crop in crops:
+            if (name := names[crop.head]) in layers:
+                layers[name][at][crop.box] = crop.probabilities > settings.threshold
             if kept:
-                kept[name].add(grid.axis, index, patch)
+                kept[name].add(grid.axis, index, crop)
     return Segmentation(names, labels, layers, kept), confidence

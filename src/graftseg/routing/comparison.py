@@ -1,4 +1,4 @@
-"""How a new expert's scans compare with earlier experts', judged by their supports since the old scans are gone."""
+"""Comparing a new expert's scans with earlier experts' scans. Their supports stand in, since those scans are gone."""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +9,13 @@ from graftseg.networks.cache import ModelCache
 from graftseg.routing.supports import Distance, Supports, supports_of
 from graftseg.transforms.preprocessing import reads_alike
 
-_SAFETY = 1.02
-_AS_NEAR = 1.05
-_ALIKE, _ALIKE_FOR_ONE_PATIENT = 1.15, 0.5
+_SLACK_FOR_ONE_PATIENT = 0.5  # it shrinks with the square root of the number of patients
 
 
 def margin_for(new: Supports, preprocessing: Preprocessing, family: str, cache: ModelCache) -> float | None:
-    """By what factor the new expert must be nearer than one of another family, so that it takes none of their scans.
+    """Return the factor by which the new expert must be nearer than another family's, to take none of their scans.
 
-    None if that cannot be told. It then takes only the scans that no earlier expert accepts.
+    Returns None if their features cannot be compared. It then takes only the scans that no earlier expert accepts.
     """
     margin = 1.0
     for expert in cache.model.experts:
@@ -25,31 +23,30 @@ def margin_for(new: Supports, preprocessing: Preprocessing, family: str, cache: 
             old = supports_of(expert, cache)
             if not (distances := old.distances_from(new)):
                 return None
-            needed = (_SAFETY * own.relative_to(other) for own, other in zip(old.left_out(), distances, strict=False))
-            margin = max([margin, *needed])
+            for own, other in zip(old.left_out(), distances, strict=False):
+                margin = max(margin, new.settings.safety_margin * own.relative_to(other))
     return round(margin, 3)
 
 
 def is_same_source(new: Supports, old: Supports, is_accepted: bool) -> bool:
-    """Whether a replacement's scans are like those of its expert, and not another hospital's.
+    """Return whether a replacement's scans are like those of its expert, and not another hospital's.
 
-    They are if the new scans cover the old ones, or if each set lies about as near to the other as to itself. Where
-    one patient or another feature allows no such comparison, it counts that the old expert `is_accepted` them.
+    They are alike if the new scans cover the old ones, or if the old expert accepts them and each set lies about as
+    near to the other as to itself. Where a single patient or another feature allows no comparison, `is_accepted`
+    decides.
     """
     old_from_new, new_from_old = old.distances_from(new), new.distances_from(old)
     if not old_from_new:
         return is_accepted
-    is_pooled = math.isnan(old_from_new[0].own) or new.method != old.method
+    is_pooled = math.isnan(old_from_new[0].own) or new.settings.method != old.settings.method
 
     def typical(distances: Sequence[Distance]) -> float:
         return median(each.pooled if is_pooled else each.own for each in distances)
 
-    def is_as_near(scans: Supports, to: Supports, distances: Sequence[Distance]) -> bool:
-        own = to.left_out()
-        return not own or typical(distances) <= typical(own) * (
-            _ALIKE + _ALIKE_FOR_ONE_PATIENT / math.sqrt(min(scans.patients, to.patients))
-        )
+    factor = new.settings.same_source_factor + _SLACK_FOR_ONE_PATIENT / math.sqrt(min(new.patients, old.patients))
+    old_own, new_own = old.left_out(), new.left_out()
 
-    if old.patients > 1 and typical(old_from_new) <= _AS_NEAR * typical(old.left_out()):
+    if old_own and typical(old_from_new) <= new.settings.covering_factor * typical(old_own):
         return True
-    return is_accepted and is_as_near(old, new, old_from_new) and is_as_near(new, old, new_from_old)
+    pairs = (old_from_new, new_own), (new_from_old, old_own)
+    return is_accepted and all(typical(across) <= typical(own) * factor for across, own in pairs if own)

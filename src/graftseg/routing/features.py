@@ -1,4 +1,4 @@
-"""What the router knows of a scan: a few thumbnails' features, its modality and its sizes."""
+"""The router's description of a scan: the features of a few thumbnails, its modality and its sizes."""
 
 import math
 from collections.abc import Iterable
@@ -21,11 +21,13 @@ _DEPTHS = (0.3, 0.5, 0.7)
 _SIDE_PX = 224
 _TOKENS = 8
 _BLANK = 0.03
-_GREY = 0.02  # JPEG's tints and a scanner's coloured captions do not make a colour picture
+_GREY = 0.02  # JPEG's tints and a scanner's coloured captions do not make a colour image
 
 
 @dataclass(frozen=True)
 class ScanMetadata:
+    """Whether a scan is a CT in Hounsfield units, whether it is a colour image, and a volume's spacing and extent."""
+
     hounsfield: bool
     colour: bool
     sizes_mm: dict[Size, float]
@@ -46,7 +48,7 @@ class ScanMetadata:
 
 
 def thumbnails(scan: Scan, depths: Iterable[float] = _DEPTHS) -> Tensor:
-    """(slices, 3, side, side): the slices at these shares of the scan's length, with blank borders cut off."""
+    """Return thumbnails (slices, 3, side, side) at these shares of the scan's length, without blank borders."""
     axis = acquired_axis(scan)
     count, *size = np.moveaxis(scan.pixels[0], axis, 0).shape
     indices = sorted({int(depth * count) for depth in depths})
@@ -68,7 +70,7 @@ def resized(images: Tensor, side_px: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Features:
-    """Unit vectors: one that is `pooled` over a scan's thumbnails, and one for each of those `slices`."""
+    """Unit vectors: `pooled` is the mean over a scan's thumbnails, and `slices` has one for each thumbnail."""
 
     pooled: Tensor
     slices: Tensor | None
@@ -76,19 +78,23 @@ class Features:
 
 @torch.no_grad()
 def encode(images: Tensor, encoder: VisionTransformer, method: str, pooled_block: int | None = None) -> Features:
-    """The features of a scan's thumbnails, from the frozen encoder in float32.
+    """Return the features of a scan's thumbnails, from the frozen encoder in float32.
 
-    Both are mean tokens of the last block. Given a `pooled_block`, the pooled feature comes from there, and the
-    slices' are the class and mean tokens of the encoder's output.
+    Both features are mean tokens of the last block. Given a `pooled_block`, the pooled feature comes from that block,
+    and each slice's feature joins the class token and the mean token of the encoder's output.
     """
     shape, device = encoder.architecture, encoder.class_token.device
     side = min(shape.grid, 16) if method == "nearest" else _TOKENS
-    places = patch_coordinates(side, side).expand(len(images), -1, -1, -1).to(device)
-    taps = encoder(resized(images, side * shape.patch_px).to(device), places, [pooled_block or 0, shape.blocks])
+    coordinates = patch_coordinates(side, side).expand(len(images), -1, -1, -1).to(device)
+    outputs = encoder(resized(images, side * shape.patch_px).to(device), coordinates, [pooled_block or 0, shape.blocks])
     # Early blocks' class token says little, and its rare extremes would force a wide threshold.
-    tokens = encoder.output_norm(taps[0][:, :1]) if method == "nearest" else F.layer_norm(taps[0][:, 1:], [shape.width])
+    tokens = (
+        encoder.output_norm(outputs[0][:, :1])
+        if method == "nearest"
+        else F.layer_norm(outputs[0][:, 1:], [shape.width])
+    )
     slices = means = tokens.mean(1)
     if pooled_block:
-        output = encoder.output_norm(taps[1])
+        output = encoder.output_norm(outputs[1])
         slices = torch.cat([F.normalize(output[:, 0]), F.normalize(output[:, 1:].mean(1))], 1)
     return Features(F.normalize(means.mean(0), dim=0).cpu(), F.normalize(slices).cpu())

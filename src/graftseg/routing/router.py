@@ -20,13 +20,14 @@ from graftseg.transforms.preprocessing import incompatibility
 
 @dataclass(frozen=True)
 class Match:
-    """A scan's distance from one expert: None where the expert cannot read it."""
+    """A scan's distance from one expert. It is None if the expert cannot read the scan."""
 
     expert: Expert
     distance: Distance | None
 
     @property
     def ratio(self) -> float:
+        """The distance, as a multiple of the largest that the expert accepts."""
         return self.distance.ratio if self.distance else math.inf
 
     @property
@@ -38,16 +39,16 @@ class Match:
         return self.ratio <= self.expert.acceptance.usual
 
     def is_nearer_than(self, other: Match, margin: float) -> bool:
-        """Whether this expert accepts the scan, and is nearer than any other that does by the factor `margin`."""
+        """Return whether this expert accepts the scan and, if the other does too, is nearer by the factor `margin`."""
         if not (self.distance and self.accepts):
             return False
         return not (other.distance and other.accepts) or self.distance.relative_to(other.distance) * margin <= 1
 
 
 def match_all(scan: Scan, cache: ModelCache, metadata: ScanMetadata | None = None) -> list[Match]:
-    """The scan's match with every expert, oldest first. Experts with one encoder share one pass through it.
+    """Return the scan's match with every expert, oldest first. Experts with one encoder share one pass through it.
 
-    `metadata` are those of the whole scan, where this is a sample of its slices.
+    `metadata` are those of the whole scan, if `scan` is only a sample of its slices.
     """
     metadata, images = metadata or ScanMetadata.of(scan), functools.cache(lambda: thumbnails(scan))
     features: dict[object, Features] = {}
@@ -65,7 +66,7 @@ def match_all(scan: Scan, cache: ModelCache, metadata: ScanMetadata | None = Non
 
 
 def nearest_to_accept(matches: Sequence[Match]) -> Match | None:
-    """The expert whose family takes the scan. A later one has to be nearer than an earlier one by its margin."""
+    """Return the match whose family takes the scan. A later expert has to be nearer by its margin."""
     nearest = None
     for match in (match for match in matches if match.accepts):
         margin = match.expert.acceptance.margin
@@ -75,7 +76,7 @@ def nearest_to_accept(matches: Sequence[Match]) -> Match | None:
 
 
 def owners(matches: Sequence[Match]) -> Mapping[str, Expert]:
-    """The expert that segments each structure, in the order in which they claim voxels. Empty if none accepts."""
+    """Return the expert of each structure, in the order in which they claim voxels. It is empty for a refused scan."""
     nearest = nearest_to_accept(matches)
     if nearest is None:
         return {}
@@ -83,20 +84,21 @@ def owners(matches: Sequence[Match]) -> Mapping[str, Expert]:
     owner: dict[str, Match] = {}
     for match in (next(match for match in family if match.accepts), *family):
         for structure in match.expert.structures:
-            held = owner.setdefault(structure.name, match)
-            is_vacant = structure.name not in held.expert.learned
-            if structure.name in match.expert.learned and (is_vacant or _takes_over(match, held, family)):
+            current = owner.setdefault(structure.name, match)
+            is_vacant = structure.name not in current.expert.learned
+            if structure.name in match.expert.learned and (is_vacant or _takes_over(match, current, family)):
                 owner[structure.name] = match
     return {name: match.expert for name, match in owner.items()}
 
 
-def _takes_over(match: Match, held: Match, family: Sequence[Match]) -> bool:
+def _takes_over(match: Match, current: Match, family: Sequence[Match]) -> bool:
+    """Return whether a later expert takes a structure from its current owner, in the same line of replacements."""
     expert = match.expert
-    replaces = {member.expert.name: member.expert.replaces for member in family if member.expert.replaces}
-    newer, older = ([each.name, *ancestors(each.name, replaces)] for each in (expert, held.expert))
+    replaces = {each.expert.name: each.expert.replaces for each in family if each.expert.replaces}
+    newer, older = ([each.name, *ancestors(each.name, replaces)] for each in (expert, current.expert))
     if len(newer) == 1 or newer[-1] != older[-1] or expert.name in older:
         return False
-    successors = {member.expert.name for member in family if member.expert.succeeds}
+    successors = {each.expert.name for each in family if each.expert.succeeds}
     below_fork = [name for name in older if name not in newer]
     succeeds = expert.succeeds and expert.replaces in older and successors.issuperset(below_fork)
-    return succeeds or match.is_nearer_than(held, expert.takeover_margin)
+    return succeeds or match.is_nearer_than(current, expert.takeover_margin)

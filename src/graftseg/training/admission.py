@@ -1,4 +1,4 @@
-"""The new expert's place in the model: its family, and its router's features, from a sample of its scans."""
+"""Admitting a new expert: a sample of its scans decides its family, and gives its router features."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,19 +23,21 @@ from graftseg.transforms.preprocessing import incompatibility
 
 @dataclass(frozen=True)
 class Admission:
-    """`prints` and `matches` are those of the sampled scans. `replaces` is the expert that it takes over from.
-
-    `initial` is the expert whose weights training starts from. Under a gate, that is the one before.
-    """
+    """What is known of a new expert before it is planned."""
 
     prints: Sequence[Fingerprint]
+    """The fingerprints of the sampled scans."""
     matches: Sequence[Sequence[Match]]
+    """Each sampled scan's match with every earlier expert."""
     placement: Placement
     backbone: Backbone
     calibration: Calibration
     stacks_on: tuple[str, ...]
+    """The experts whose LoRA updates lie frozen under the new one, or that share its gate."""
     initial: Expert | None
+    """The expert whose weights training starts from. Under a gate, that is the previous expert."""
     replaces: Expert | None
+    """The expert from which the new one takes over."""
 
 
 def admit(job: Job) -> Admission:
@@ -53,7 +55,7 @@ def admit(job: Job) -> Admission:
         calibration.add(case, scan, case.patient)
 
     prints = fingerprint(job.served, job.request.budget, job.progress, route)
-    # An adapted expert joins its start's family only if that accepts some of the scans. Else they are another kind.
+    # An adapted expert joins its start's family only if that accepts some of the scans. Else they are a new kind.
     accepting = {match.expert.family for each in matches for match in each if match.accepts}
     joined = job.replaces or (start if start and start.family in accepting else None)
     placement = place(cache, job.name, job.structures, matches, calibration, job.extends, joined, bool(job.replaces))

@@ -1,0 +1,33 @@
+"""Refusing a scan that no expert accepts.
+
+An expert accepts a scan within a certain distance of its supports. `routing/calibration.py` sets that distance, and
+`routing/router.py` compares a scan with it. If no expert accepts the scan, even in the other orientations that
+`routes.py` tries, its result has the status "unrecognized", no mask, and the message below.
+"""
+
+from graftseg.inference.routes import Route
+from graftseg.scans.modality import looks_like_hounsfield
+from graftseg.transforms.preprocessing import incompatibility
+
+
+def refusal_message(route: Route) -> str:
+    """Explain why no expert accepts the scan, and what the user can do."""
+    scan, expert = route.frames[0], route.nearest.expert
+    if reason := incompatibility(scan, expert.plan.preprocessing):
+        return (
+            f"No expert can read this scan, even with --expert. The nearest family is '{expert.family}', "
+            f"and {reason}. Learn scans of this kind first."
+        )
+    message = (
+        f"Unlike every scan that this model has learned. The nearest family is '{expert.family}', at "
+        f"{route.nearest.ratio:.2f} times the distance that it accepts. "
+    )
+    ct = [match.expert.family for match in route.matches if match.distance and match.expert.acceptance.hounsfield]
+    if ct and not looks_like_hounsfield(values := scan.pixels[0]):
+        message += (
+            f"Its values, from {values.min():g} to {values.max():g}, are not Hounsfield units (HU), "
+            f"which family '{ct[0]}' needs. If it is a CT, export it again in HU, with its slope and intercept. "
+        )
+    if not (scan.is_2d or scan.native.is_placed):
+        message += "It has no orientation of its own: for an array, give `affine` in place of `spacing_mm`. "
+    return f"{message}To use it anyway: --expert {expert.name}"
