@@ -58,7 +58,7 @@ class FineTuning(Supervised):
         self.teacher = copy.deepcopy(self.network).eval().requires_grad_(False)
 
     def loss(self, done: float) -> Tensor:
-        batch = self.draw()
+        batch = self.next_batch()
         student, new = self.seen(self.network, batch), ~self.old
         labelled = segmentation_loss(student.logits[:, new], batch.targets[:, new], batch.known[:, new], self.weights)
         return labelled + self.holding(student, batch)

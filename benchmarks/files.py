@@ -56,7 +56,7 @@ def forms(model: graftseg.Model, scan: str, names: list[str], folder: Path) -> N
     result = model.predict(FORMS["DICOM"](values, image.affine, folder / "series"))
     for ending in (".seg.nrrd", ".seg.dcm", ".rtstruct.dcm"):
         seconds = timed(result.save, path := folder / f"a{ending}")
-        same = [np.array_equal(each.draw(result.scan), result.layer(each.name)) for each in find_segments(path)]
+        same = [np.array_equal(each.mask_on(result.scan), result.layer(each.name)) for each in find_segments(path)]
         print(f"{ending}: written in {seconds:.2f} s; {sum(same)} of {len(same)} structures read back exactly")
 
 

@@ -50,7 +50,7 @@ class Study:
         return self.folder / f"ours{ending}"
 
     def read(self, path):
-        return {segment.name: segment.draw(self.scan) for segment in find_segments(path)}
+        return {segment.name: segment.mask_on(self.scan) for segment in find_segments(path)}
 
 
 @pytest.fixture(params=PATIENT_POSITIONS)
@@ -125,7 +125,7 @@ def test_we_read_plastimatchs_series_and_rtstruct(tmp_path):
     scan = read_scan(tmp_path / "p")
     (segment,) = find_segments(*(tmp_path / "p").glob("rtss*"))
     assert is_in_place(scan, VALUES, AXIAL) and segment.name == "liver"
-    assert dice(segment.draw(scan), np.isin(scan.pixels[0], VALUES[MASKS["liver"]])) == 100
+    assert dice(segment.mask_on(scan), np.isin(scan.pixels[0], VALUES[MASKS["liver"]])) == 100
 
 
 @pytest.mark.parametrize("ending", [".nii.gz", ".nrrd", ".mha"])

@@ -24,7 +24,7 @@ def test_a_plan_fills_a_gpu_as_far_as_its_memory_allows(hearts, monkeypatch):
         fingerprints.append(Fingerprint.of(case, scan, EncodedLabels.of(labels, dataset.structures)))
 
     def plan(device, gigabytes, recipe="default"):
-        monkeypatch.setattr(Compute, "card_bytes", int(gigabytes * 1e9))
+        monkeypatch.setattr(Compute, "gpu_bytes", int(gigabytes * 1e9))
         compute = Compute(torch.device(device), torch.float32, 2)
         context = PlanningContext(Budget(3, None, 0), compute, load_recipe(recipe), Overrides())
         return make_plan(fingerprints, list("abc"), ["MRI"], 10, context, fills_gpu=True)

@@ -62,7 +62,7 @@ class Model:
         distributed: bool = False,
     ) -> None:
         self.folder, self._processes = Path(folder), ProcessGroup.launched() if distributed else SINGLE_PROCESS
-        self._device, self._threads, self._progress = device, threads, Progress(quiet or not self._processes.is_leader)
+        self._device, self._threads, self._progress = device, threads, Progress(quiet or not self._processes.is_main)
         self._cache: ModelCache | None = None
         self._lock = threading.Lock()
 
@@ -374,13 +374,13 @@ class Model:
     def _train(self, request: Request, callback: ProgressCallback | None, cancel: threading.Event | None) -> Expert:
         from graftseg.store.writing import writing
         from graftseg.training.pipeline import train_expert
-        from graftseg.training.supervised_run import follow
+        from graftseg.training.supervised_run import train_as_worker
 
         if cancel and self._processes.size > 1:
             raise GraftsegError("A run under torchrun cannot be cancelled. Leave `cancel` out, and stop torchrun.")
-        if not self._processes.is_leader:
+        if not self._processes.is_main:
             with self._compute.in_use():
-                return follow(self._compute)
+                return train_as_worker(self._compute)
         with (
             self._compute.processes.leading(),
             writing(self.folder) as writer,
@@ -441,9 +441,6 @@ def evaluate_masks(
     The other arguments are those of `Model.evaluate`.
     """
     from graftseg.datasets import open_dataset
-
-    pass
-
     from graftseg.evaluation import scoring
 
     if not Path(masks).is_dir():

@@ -36,12 +36,12 @@ def backbones(tmp_path_factory):
     return {name: fetch(ModelSource(name=str(folder / name))) for name in ("vit", "swin")}
 
 
-def _network(recipe, backbones, channels=1, seed=0):
+def _network(recipe, backbones, channels=1):
     """Build the recipe's network on a small backbone, with LoRA updates that are not zero."""
     torch.manual_seed(0)
     is_slab, text = input_shape(recipe).is_slab, torch.randn(5) if recipe.gate else None
     spec = spec_of(recipe, backbones["swin" if is_slab else "vit"], [], channels, 4 if is_slab else 1, text=text)
-    network = build_network(spec, seed)
+    network = build_network(spec)
     for _, layer in lora.layers(network):
         torch.nn.init.normal_(layer.up, std=0.05)
     return network
@@ -66,7 +66,7 @@ def test_stored_weights_predict_as_the_trained_network_did(name, backbones):
     trained = _network(load_recipe(name), backbones)
     inputs = _inputs(trained, 2, 3)
     trained(*inputs)  # moves the batch norms' statistics
-    stored = build_network(trained.spec, seed=1).frozen(trained.own_weights(), CPU)
+    stored = build_network(trained.spec, torch.Generator().manual_seed(1)).frozen(trained.own_weights(), CPU)
     torch.testing.assert_close(stored(*inputs), trained.eval()(*inputs), atol=1e-4, rtol=1e-4)
 
 
@@ -81,7 +81,7 @@ def test_an_expert_stores_all_that_is_trained_and_none_of_the_backbone(name, bac
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_seed_alone_decides_the_first_weights(name, backbones):
     spec, state = _network(load_recipe(name), backbones).spec, torch.get_rng_state()
-    first, again, other = (build_network(spec, seed).own_weights() for seed in (3, 3, 4))
+    first, again, other = (build_network(spec, torch.Generator().manual_seed(seed)).own_weights() for seed in (3, 3, 4))
     assert torch.equal(torch.get_rng_state(), state)
     torch.testing.assert_close(first, again, atol=0, rtol=0)
     assert not torch.equal(first["decoder.head.weight"], other["decoder.head.weight"])

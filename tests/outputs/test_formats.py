@@ -85,7 +85,7 @@ def test_segments_hold_each_whole_structure_and_serve_as_labels_and_as_masks(
     stored, clean, series, tmp_path, form, name
 ):
     (outcome,) = stored.predict_files(series, tmp_path / "out", format=form)
-    segments = {each.name: each.draw(clean.scan) for each in find_segments(tmp_path / "out" / name)}
+    segments = {each.name: each.mask_on(clean.scan) for each in find_segments(tmp_path / "out" / name)}
     assert outcome.output == name and list(segments) == ["heart", "cavity"]
     assert all(np.array_equal(mask, clean.layer(structure)) for structure, mask in segments.items())
     data = tmp_path / "data"

@@ -35,7 +35,7 @@ def test_malformed_patient_tags_give_no_warning_and_leave_the_filters_unchanged(
         mask = scan.pixels[0] > 100
         write_segments([Segment("a", 1, (250, 0, 0), mask.copy)], scan, path)
         (segment,) = find_segments(path)
-        assert (segment.draw(scan) == mask).all()
+        assert (segment.mask_on(scan) == mask).all()
         assert not shown
         assert warnings.filters == filters
         assert pydicom.dcmread(path).StudyInstanceUID == BAD_UID

@@ -25,7 +25,7 @@ PATIENT_POSITIONS = dicom_builders.PATIENT_POSITIONS | {"tilted": random_affine(
 
 def read_back(path, scan):
     """Return each segment as the scan's values under it, which tell its voxels apart in any orientation."""
-    return {segment.name: set(scan.pixels[0][segment.draw(scan)].tolist()) for segment in find_segments(path)}
+    return {segment.name: set(scan.pixels[0][segment.mask_on(scan)].tolist()) for segment in find_segments(path)}
 
 
 def under(**masks):

@@ -13,6 +13,7 @@ from graftseg.datasets import Labels, Structure
 from graftseg.scans import Scan
 from graftseg.training.losses.segmentation import segmentation_loss
 from graftseg.transforms.label_codes import EncodedLabels
+from graftseg.transforms.randomness import RunGenerator
 from graftseg.transforms.resampling import resampled
 from graftseg.transforms.sampling import Sampler
 from graftseg.transforms.slice_cache import SliceCache
@@ -33,7 +34,7 @@ def _batch(spacing_mm=(1, 1, 1), axis=0, ignored=False, annotated=(True, True), 
     plan = Plan(
         preprocessing=preprocessing, crop_px=32, batch=60, focus=0.8, augmentation=rotating, minutes=None, steps=1
     )
-    rng = np.random.default_rng(0)
+    rng = RunGenerator(0)
     with SliceCache(preprocessing, rng) as cache:
         cache.add(scan, EncodedLabels.of(labels, STRUCTURES))
         entry = cache.add(scan, EncodedLabels.of(labels, STRUCTURES))
@@ -51,7 +52,7 @@ def test_pixels_and_labels_stay_aligned_through_cache_and_augmentation(spacing_m
 @pytest.mark.parametrize("padding_mode", ["zeros", "border"])
 @pytest.mark.parametrize("slab", [False, True])
 def test_crops_made_all_at_once_are_those_made_one_by_one(device, padding_mode, slab):
-    rng = np.random.default_rng(0)
+    rng = RunGenerator(0)
     preprocessing = Preprocessing(windows=(LINEAR, LINEAR), slice_axis=0, pixel_mm=1, context_mm=(-1, 0, 1), slab=slab)
     strong = Augmentation(rotation_deg=180, zoom=0.3, mirror=True, intensity=1, warp_px=2)
     plan = Plan(

@@ -88,7 +88,7 @@ def learn(
         printing.say(*(f"{key} = {json.dumps(value)}" for key, value in learner.plan(data, **options).items()))
         return
     expert = learner.learn(data, name=name, seed=seed, force=force, started=_started(), **options)
-    if ProcessGroup.launched().is_leader:
+    if ProcessGroup.launched().is_main:
         printing.learned(expert)
 
 
@@ -159,7 +159,7 @@ def predict(
         preview=preview,
         settings=_settings(setting),
     )
-    if ProcessGroup.launched().is_leader:
+    if ProcessGroup.launched().is_main:
         printing.predicted(outcomes, out)
         raise typer.Exit(any(outcome.status != "ok" for outcome in outcomes))
 

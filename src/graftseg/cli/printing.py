@@ -61,7 +61,7 @@ def adapted(expert: Expert) -> None:
     ]
     table(("structure", "label", "agreement", "confidence", "plausibility", "similarity", "quality", "verdict"), rows)
     say(
-        f"Estimated without labels on {adaptation.judged_cases} scans, it is {adaptation.verdict} (quality "
+        f"Estimated without labels on {adaptation.assessed_cases} scans, it is {adaptation.verdict} (quality "
         f"{adaptation.quality:.2f}). This is not a Dice score: look at some masks before you rely on them."
     )
 

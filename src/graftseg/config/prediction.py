@@ -2,11 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from graftseg.config.base import Frozen, Millimetres, Share, Weight, stored_as
 
-Flip = Annotated[tuple[Annotated[int, Field(ge=-2, le=-1)], ...], Field(max_length=2)]
+Flip = Annotated[
+    tuple[Annotated[int, Field(ge=-2, le=-1)], ...], AfterValidator(lambda axes: tuple(dict.fromkeys(axes)))
+]
 ZoomAndShift = tuple[Annotated[float, Field(ge=0.5, le=2)], Annotated[int, Field(ge=0, lt=16)]]
 
 _ZOOMS_AND_SHIFTS = (1.0, 0), (1.0, 8), (0.88, 4), (0.88, 12), (1.14, 4), (1.14, 12)

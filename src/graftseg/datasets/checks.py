@@ -97,7 +97,7 @@ def survey(
 
     def load(case: Case) -> tuple[_Summary, Scan, Labels]:
         scan, labels = dataset.load(case)
-        present = dataset.holding(distinct(labels.values))
+        present = dataset.structures_in(distinct(labels.values))
         fills_corners = bool(labels.values[:, [0, 0, -1, -1], [0, -1, 0, -1]].all())
         has_ignored = labels.ignored is not None
         summary = _Summary(case, scan.geometry, scan.is_2d, len(scan.pixels), present, fills_corners, has_ignored)

@@ -56,10 +56,10 @@ class Dataset:
             table = self.coding.table
             codes = read_mask(case.labels[0], case.frame, table.keys()).found
             if table.keys() >= set(codes):
-                return self.holding({table[code] for code in codes})
-        return self.holding(distinct(self.load(case)[1].values))
+                return self.structures_in({table[code] for code in codes})
+        return self.structures_in(distinct(self.load(case)[1].values))
 
-    def holding(self, values: Collection[int]) -> set[Structure]:
+    def structures_in(self, values: Collection[int]) -> set[Structure]:
         """Return the structures to which any of these values of `Labels.values` belongs."""
         return {structure for structure in self.structures if not structure.members.isdisjoint(values)}
 

@@ -62,7 +62,7 @@ def _by_name(dataset: Dataset, case: Case, scan: Scan, path: Path) -> LabelMap |
         held = tuple({name_key(s.name): s.name for s in known if name_key(s.name) in dataset.coding.keys}.values())
         return dataset.coding.read(replace(case, labels=(path,) * len(held), label_names=held), scan).values
     # A voxel in several segments goes to the smallest, as a tumour's does in a map of liver and tumour.
-    voxels = [(np.flatnonzero(each.draw(scan)), structures[name_key(each.name)]) for each in known]
+    voxels = [(np.flatnonzero(each.mask_on(scan)), structures[name_key(each.name)]) for each in known]
     values = np.zeros(scan.geometry.shape, np.min_scalar_type(max(dataset.coding.table.values())))
     for indices, structure in sorted(voxels, key=lambda pair: (-len(pair[1].members), -len(pair[0]))):
         inner = (other.members for other in dataset.structures if other.members < structure.members)

@@ -77,7 +77,7 @@ def _mean_dice(
     for case in dataset.cases[:_MAX_CASES]:
         try:
             scan, labels = dataset.load(case)
-            labelled = dataset.holding(distinct(labels.values))
+            labelled = dataset.structures_in(distinct(labels.values))
             present = [structure for structure in assumed if structure in labelled]
             if not any(map(is_undecided, present)):
                 continue

@@ -13,7 +13,7 @@ from graftseg.inference.segmenting import InferenceOptions, LoadedExpert
 from graftseg.postprocessing.plausibility import anatomical_fit
 from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.scans import Geometry, Scan
-from graftseg.scans.modality import THICK, acquired_axis
+from graftseg.scans.modality import THICK_SLICE_RATIO, acquired_axis
 from graftseg.store.records import Expert, organ_priors
 from graftseg.transforms.preprocessing import cropped
 
@@ -63,7 +63,7 @@ def reoriented_samples(
     The order of the slices stays, since single slices look the same from either end.
     """
     target, spacing, shape = _slice_axis(scan, expert), scan.geometry.spacing_mm, scan.geometry.shape
-    is_thick = max(spacing) >= THICK * min(spacing) or 1 in shape
+    is_thick = max(spacing) >= THICK_SLICE_RATIO * min(spacing) or 1 in shape
     across = shape.index(1) if 1 in shape else int(np.argmax(spacing))
     for source in dict.fromkeys([target, across] if is_thick else range(3)):
         steps = [max(round(shape[source] / count), 1) if axis == source else 1 for axis in range(3)]
@@ -93,7 +93,7 @@ def best_oriented(
         other = loaded.segment(candidate.apply(scan), options)
         # An unusually small organ fits its prior better with a false positive. That must not overrule a likely header.
         is_reversal = candidate == orientation.mirrored(_slice_axis(scan, expert))
-        overrules = scan.native.is_placed and orientation == AS_STORED and not is_reversal
+        overrules = scan.native.has_position and orientation == AS_STORED and not is_reversal
         if not overrules or _confidence(other, organs) > _confidence(segmentation, organs) - settings.confidence_slack:
             tried[candidate] = other
 
@@ -103,7 +103,7 @@ def best_oriented(
     def is_better(new: float, old: float) -> bool:
         return new > max(settings.gain_factor * old, old + settings.least_gain)
 
-    trusted_fit = settings.trusted_fit if scan.native.is_placed else settings.trusted_fit_without_header
+    trusted_fit = settings.trusted_fit if scan.native.has_position else settings.trusted_fit_without_header
     is_doubtful = fit(orientation) < trusted_fit
     if is_doubtful:
         attempt(_likeliest(scan, orientation, expert, loaded))

@@ -28,6 +28,6 @@ def refusal_message(route: Route) -> str:
             f"Its values, from {values.min():g} to {values.max():g}, are not Hounsfield units (HU), "
             f"which family '{ct[0]}' needs. If it is a CT, export it again in HU, with its slope and intercept. "
         )
-    if not (scan.is_2d or scan.native.is_placed):
+    if not (scan.is_2d or scan.native.has_position):
         message += "It has no orientation of its own: for an array, give `affine` in place of `spacing_mm`. "
     return f"{message}To use it anyway: --expert {expert.name}"

@@ -16,7 +16,7 @@ from graftseg.postprocessing.segmentation import StructureMasks
 from graftseg.rendering.colours import colour_of
 from graftseg.runtime.errors import DataError, GraftsegError
 from graftseg.scans import Scan, Segment, write_labels, write_segments
-from graftseg.scans.writing import CERTAIN, is_segments_name
+from graftseg.scans.writing import PROBABILITY_SCALE, is_segments_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,9 @@ class Result:
         Args:
             name: The structure's name.
         """
-        probabilities: NDArray[np.float32] = self.scan.to_native(self.probability_bytes(name)) / np.float32(CERTAIN)
+        probabilities: NDArray[np.float32] = self.scan.to_native(self.probability_bytes(name)) / np.float32(
+            PROBABILITY_SCALE
+        )
         return probabilities
 
     def probability_bytes(self, name: str) -> NDArray[np.uint8]:

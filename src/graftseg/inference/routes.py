@@ -58,7 +58,7 @@ class Router:
         if self.expert and not route.owners:
             reason = incompatibility(scan, self.expert.plan.preprocessing)
             raise DataError(f"Expert '{self.expert.name}' cannot read this scan: {reason}.")
-        if self.expert or (route.is_usual and (scan.is_2d or scan.native.is_placed)):
+        if self.expert or (route.is_usual and (scan.is_2d or scan.native.has_position)):
             return route
         return self._unpadded(route) if scan.is_2d else self._reoriented(route)
 

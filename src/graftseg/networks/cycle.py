@@ -62,7 +62,7 @@ class Cycle(Generator):
         super().__init__(spec)
         self.source = Generator(spec)
 
-    def pair_up(self) -> None:
+    def copy_to_source(self) -> None:
         """Start G_S as a copy of G_T."""
         self.source.load(
             {name: weight for name, weight in self.own_weights().items() if not name.startswith("source.")}

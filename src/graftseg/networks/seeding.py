@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 
 class Seeded(TorchFunctionMode):
-    """Layers that this thread builds inside the `with` block are initialised from `seed`."""
+    """Layers that this thread builds inside the `with` block are initialised from `generator`."""
 
-    def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, generator: torch.Generator | None = None) -> None:
+        self._generator = generator or torch.Generator().manual_seed(0)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -29,7 +29,7 @@ def predict_files(predictor: Predictor, paths: Sequence[Path], outputs: Outputs,
     processes take turns at the scans. Only rank 0 holds the lock and writes the manifest.
     """
     processes = predictor.cache.compute.processes
-    if not processes.is_leader:
+    if not processes.is_main:
         tasks, state = processes.receive()
         state.rank = processes.rank
         kept = _predict_each(tasks[processes.rank :: processes.size], predictor, state, progress)

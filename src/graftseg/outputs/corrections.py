@@ -89,7 +89,7 @@ def _mask_reader(outcome: Outcome, folder: Path, scan: Scan) -> MaskReader | Non
         raise DataError(f"{path}: none of its segments is called {' or '.join(outcome.labels.values())}. Rename them.")
 
     def from_segments(name: str) -> NDArray[np.bool_] | None:
-        masks = [each.draw(scan) for each, owner in zip(segments, owners, strict=True) if owner == name_key(name)]
+        masks = [each.mask_on(scan) for each, owner in zip(segments, owners, strict=True) if owner == name_key(name)]
         return np.logical_or.reduce(masks)[None] if masks else None
 
     return from_segments

@@ -35,7 +35,7 @@ def measure_priors(cases: Sequence[Measured], entries: Sequence[Entry], is_2d: b
             presence=round(len(shapes) / len(annotated_shapes(cases, index)), 3),
             components=int(np.quantile([shape.components for shape in shapes], 0.9, method="inverted_cdf")),
             log_size=_spread(np.median(sizes), math.sqrt(variance)),
-            place=(z, y, x),
+            position=(z, y, x),
             is_dark=_is_dark(entries, index),
             cut=tuple(np.mean(truncated, 0).round(3)),
             log_thickness=_spread(float(np.median(thicknesses)), thicknesses.std()),

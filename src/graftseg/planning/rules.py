@@ -106,7 +106,7 @@ def inherited_plan(plan: Plan, context: PlanningContext) -> Plan:
 
 def _crops(slice_area: float, heads: int, effort: float, fills_gpu: bool, context: PlanningContext) -> tuple[int, int]:
     """Return the side of a crop and the batch size, for slices of this area in the plan's pixels."""
-    rules, gpu_bytes = context.settings.crops, context.compute.card_bytes if fills_gpu else 0
+    rules, gpu_bytes = context.settings.crops, context.compute.gpu_bytes if fills_gpu else 0
     side = rules.gpu_side_px if gpu_bytes else rules.cpu_side_px * max(effort, 1) ** 0.05
     if slice_area < 2 * side**2:  # a crop that nearly covers the slice may as well cover all of it
         side = math.sqrt(slice_area)
@@ -143,7 +143,9 @@ def with_anatomy(
     # Skip the backbone on alternate slices only if every structure spans several slices, as smoothing requires too.
     shares_slices = safe_smoothing_mm and inference.smoothing_mm and not recipe.gate
     sharing_mm = round(settings.slices.sharing_px * (preprocessing.pixel_mm or 0), 2) if shares_slices else 0.0
-    has_one_organ = len({lesion.organ for lesion in lesions}) == 1 and all(lesion.is_guided for lesion in lesions)
+    has_one_organ = len({lesion.organ for lesion in lesions}) == 1 and all(
+        lesion.has_annotated_organ for lesion in lesions
+    )
     organ = names[lesions[0].organ] if inference.roi and has_one_organ else None
     threshold = settings.lowered_threshold if inference.smoothing_mm and len(names) >= settings.many_structures else 0.5
     if recipe.gate:  # the newest expert's threshold is used for the earlier ones too

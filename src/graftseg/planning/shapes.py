@@ -17,7 +17,7 @@ from graftseg.scans import Geometry
 from graftseg.store.priors import ORGAN_SCATTER, USUALLY_PRESENT
 from graftseg.transforms.label_codes import EncodedLabels
 
-SPECK = 0.1
+MIN_COMPONENT_SHARE = 0.1
 """A prior's count of connected components leaves out those smaller than this share of the largest."""
 
 
@@ -109,7 +109,7 @@ def _shape(labels: EncodedLabels, has_code: NDArray[np.bool_], box: Box, spacing
         centre=corners.sum(0) / labels.codes.shape - 1,
         faces=faces.sum(1),
         largest_share=sizes.max() / sizes.sum(),
-        components=int((sizes >= SPECK * sizes.max()).sum()),
+        components=int((sizes >= MIN_COMPONENT_SHARE * sizes.max()).sum()),
         enclosure=areas @ table / max(areas.sum(), 1e-9),
         overlap=np.bincount(codes[mask], minlength=len(table)) @ table / sizes.sum(),
     )

@@ -12,7 +12,7 @@ from graftseg.labels.hierarchy import ancestors, values_within
 from graftseg.labels.maps import LabelMap
 from graftseg.postprocessing.plausibility import outside_scan
 from graftseg.postprocessing.segmentation import Segmentation
-from graftseg.scans.writing import CERTAIN
+from graftseg.scans.writing import PROBABILITY_SCALE
 from graftseg.store.records import Structure, organ_priors
 
 
@@ -40,7 +40,7 @@ def remove_small_components(
         if len(sizes) > 1:
             is_removed = np.append(False, sizes < settings.least_component_share * sizes.max())
             if name not in organs:
-                is_removed[components[confidence[box] > settings.second_lesion_probability * CERTAIN]] = False
+                is_removed[components[confidence[box] > settings.second_lesion_probability * PROBABILITY_SCALE]] = False
             labels[box][is_removed[components]] = (*around[name], 0)[0]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.config.prediction import Plausibility
-from graftseg.scans.writing import CERTAIN
+from graftseg.scans.writing import PROBABILITY_SCALE
 from graftseg.store.priors import Prior
 
 
@@ -54,7 +54,7 @@ class Measurement:
             np.array([np.median(each[each > 0]) for each in counts]) * spacing.prod() / spacing,
             ((start == 0) | (stop == shape)) & (shape > 1),
             shape * spacing,
-            float(confidence[box][mask].mean()) / CERTAIN,
+            float(confidence[box][mask].mean()) / PROBABILITY_SCALE,
             settings,
         )
 
@@ -141,8 +141,8 @@ def position_fits(
     for row, (name, organ) in enumerate(found.items()):
         prior = organs[name]
         slack = (settings.position_slack + 0.5 * organ.touches) * prior.size ** (1 / 3)
-        origins[row] = directions * organ.centre - [along.middle for along in prior.place]
-        deviations[row] = np.hypot([along.scatter for along in prior.place], slack)
+        origins[row] = directions * organ.centre - [along.middle for along in prior.position]
+        deviations[row] = np.hypot([along.scatter for along in prior.position], slack)
     weights = np.array([[organ.fit + 1e-6] for organ in found.values()]) / deviations**2
     residuals = (origins - (origins * weights).sum(0) / weights.sum(0)) / deviations
     excess = (np.abs(residuals) - settings.usual_deviations).clip(0)

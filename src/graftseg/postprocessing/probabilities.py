@@ -10,7 +10,7 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from graftseg.labels.boxes import Box
-from graftseg.scans.writing import CERTAIN
+from graftseg.scans.writing import PROBABILITY_SCALE
 
 GridTransform = Callable[[NDArray[Any]], NDArray[Any]]
 """A function that puts a map (Z, Y, X) on another grid."""
@@ -80,11 +80,11 @@ class ProbabilityMap:
 
     def add(self, axis: int, index: int, crop: ProbabilityCrop) -> None:
         at: tuple[int | slice, ...] = (*crop.box[:axis], index, *crop.box[axis:])
-        quantised = np.rint(crop.probabilities * CERTAIN).astype(np.uint8)
+        quantised = np.rint(crop.probabilities * PROBABILITY_SCALE).astype(np.uint8)
         self._crops.append((at, isal_zlib.compress(quantised.tobytes())))
 
     def volume(self) -> NDArray[np.uint8]:
-        """Return the probabilities (Z, Y, X) as bytes, from 0 to `CERTAIN`."""
+        """Return the probabilities (Z, Y, X) as bytes, from 0 to `PROBABILITY_SCALE`."""
         volume = np.zeros(self.shape, np.uint8)
         for at, packed in self._crops:
             volume[at] = np.frombuffer(isal_zlib.decompress(packed), np.uint8).reshape(volume[at].shape)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from graftseg.labels.hierarchy import depths
 from graftseg.labels.maps import LabelMap
 from graftseg.postprocessing.probabilities import ProbabilityCrop
-from graftseg.scans.writing import CERTAIN
+from graftseg.scans.writing import PROBABILITY_SCALE
 from graftseg.store.records import Structure
 
 
@@ -50,4 +50,4 @@ class Thresholding:
         is_labelled = np.maximum(best, total, out=best) > self.threshold
         target *= is_labelled
         ranks = np.array([0, *self.ranks], np.float32)[target[is_labelled]]
-        confidence[is_labelled] = (best[is_labelled] - ranks).clip(self.threshold, 1) * CERTAIN
+        confidence[is_labelled] = (best[is_labelled] - ranks).clip(self.threshold, 1) * PROBABILITY_SCALE

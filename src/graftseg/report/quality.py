@@ -17,11 +17,11 @@ from graftseg.networks.cache import ModelCache
 from graftseg.networks.decoders import input_shape
 from graftseg.report.perturbation import perturbed_cache
 from graftseg.scans import Scan
-from graftseg.scans.writing import CERTAIN
+from graftseg.scans.writing import PROBABILITY_SCALE
 from graftseg.store.adaptation import QualityEstimates
 from graftseg.store.records import Expert
 from graftseg.training.adaptation.quality import QualityEstimator, QualityReport
-from graftseg.training.pseudo_labels.candidates import Component, candidates_in, choose
+from graftseg.training.pseudo_labels.candidates import Component, find_candidates, select_components
 from graftseg.training.pseudo_labels.predictions import CachedScanPredictor, RawPrediction
 from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.slice_cache import SliceCache
@@ -60,7 +60,7 @@ def _expert_estimates(
         if not (box := box_around(mask)):
             continue
         levels = result.probability_bytes(structure.name).reshape(-1, *shape)[0][box]
-        probabilities = np.divide(levels, CERTAIN, dtype=np.float32)
+        probabilities = np.divide(levels, PROBABILITY_SCALE, dtype=np.float32)
         found[index] = QualityEstimates(
             agreement=dice(mask, perturbed.layer(structure.name)) / 100,
             confidence=float(probabilities[mask[box]].mean()),
@@ -69,13 +69,13 @@ def _expert_estimates(
         )
         if structure.prior:
             corner, sizes[index] = spacing * [side.start for side in box], int(mask[box].sum())
-            components = candidates_in(mask[box], _raw_prediction(probabilities, spacing), structure.prior)
+            components = find_candidates(mask[box], _raw_prediction(probabilities, spacing), structure.prior)
             candidates[index] = [replace(component, centre=component.centre + corner) for component in components]
     # Positions are compared to within a few of the network's pixels.
     side_px = round(preprocessing.side_px or 1)
     pixel = np.full(3, preprocessing.pixel_mm) if preprocessing.pixel_mm else prior_spacing((1, side_px, side_px), None)
     grid = _raw_prediction(np.zeros(0, np.float32), pixel)
-    for index, component in choose(candidates, grid, [structure.prior for structure in structures]).items():
+    for index, component in select_components(candidates, grid, [structure.prior for structure in structures]).items():
         # The other connected components are shown too, so they lower the mask's plausibility.
         found[index] = found[index].replace(plausibility=component.fit * component.mask.sum() / sizes[index])
     return QualityReport([found], torch.empty(0)).estimates(structures)
@@ -96,5 +96,5 @@ def _prototype_similarities(scan: Scan, expert: Expert, cache: ModelCache) -> Ma
     with SliceCache(expert.plan.preprocessing, np.random.default_rng(0)) as slice_cache:
         entries = [slice_cache.add(scan, EncodedLabels.unknown(scan.geometry.shape, len(expert.heads)))]
         estimator = QualityEstimator(slice_cache, entries, predictor)
-        report = estimator.judge(cache.network(expert), iter(entries), prototypes, is_quick=True)
+        report = estimator.estimate(cache.network(expert), iter(entries), prototypes, is_quick=True)
     return {name: estimates.prototype_similarity for name, estimates in report.estimates(expert.structures).items()}

@@ -7,7 +7,7 @@ from statistics import median
 from graftseg.config.preprocessing import Preprocessing
 from graftseg.networks.cache import ModelCache
 from graftseg.routing.supports import Distance, Supports, supports_of
-from graftseg.transforms.preprocessing import reads_alike
+from graftseg.transforms.preprocessing import reads_same_scans
 
 _SLACK_FOR_ONE_PATIENT = 0.5  # it shrinks with the square root of the number of patients
 
@@ -19,7 +19,7 @@ def margin_for(new: Supports, preprocessing: Preprocessing, family: str, cache: 
     """
     margin = 1.0
     for expert in cache.model.experts:
-        if expert.family != family and reads_alike(expert.plan.preprocessing, preprocessing):
+        if expert.family != family and reads_same_scans(expert.plan.preprocessing, preprocessing):
             old = supports_of(expert, cache)
             if not (distances := old.distances_from(new)):
                 return None

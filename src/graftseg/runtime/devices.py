@@ -51,7 +51,7 @@ class Compute:
         return cls(chosen, torch.bfloat16 if bf16 else torch.float32, threads, processes)
 
     @property
-    def card_bytes(self) -> int:
+    def gpu_bytes(self) -> int:
         """The GPU's memory, or 0 on a CPU."""
         return int(torch.cuda.get_device_properties(self.device).total_memory) if self.device.type == "cuda" else 0
 

@@ -85,7 +85,7 @@ def _shares_indices(mask: NativeGrid, image: NativeGrid) -> bool:
     """
     if mask.spatial_shape != image.spatial_shape:
         return False
-    if not mask.is_placed or not image.is_placed:
+    if not mask.has_position or not image.has_position:
         return True
     if any(one.matches(other) for one, other in itertools.product(_positions(mask), _positions(image))):
         return True
@@ -109,7 +109,7 @@ def _kept_only_spacing(mask: Affine, image: Affine) -> bool:
 
 def _lost_position(grid: NativeGrid, other: NativeGrid) -> bool:
     """Return whether `grid` has no real position. An array saved with `np.eye(4)` may overlap its scan by accident."""
-    return not grid.is_placed or (_has_same_size(grid, other) and _is_identity(grid.affine))
+    return not grid.has_position or (_has_same_size(grid, other) and _is_identity(grid.affine))
 
 
 def _lost_origin(grid: NativeGrid, scan: Scan) -> bool:

@@ -41,7 +41,7 @@ class TextHeader:
     payload: Payload
     is_text: bool
     unit: str
-    is_placed: bool
+    has_position: bool
     grid_fields: dict[str, str]
 
 
@@ -54,7 +54,7 @@ def read(header: TextHeader) -> Raster:
         header.payload.check(math.prod(size) * components * (1 if header.is_text else _item_bytes(reader)))
         affine = _affine(reader, header.unit, header.path)
     with voxel_view(header.path, header.io, header.path) as voxels:
-        return _volume(np.array(voxels), size, affine, header=header, is_placed=header.is_placed)
+        return _volume(np.array(voxels), size, affine, header=header, has_position=header.has_position)
 
 
 def raster_of(image: Image, source: str) -> Raster:

@@ -46,7 +46,7 @@ def read_header(path: Path) -> itk.TextHeader:
         Payload(data, offset, fields.get("CompressedData", "").startswith(_TRUE)),
         is_text=not fields.get("BinaryData", "True").startswith(_TRUE),
         unit=fields.get("DistanceUnits", ""),
-        is_placed=any(name in fields for name in POSITION_FIELDS),
+        has_position=any(name in fields for name in POSITION_FIELDS),
         grid_fields={name: fields[name] for name in GRID_FIELDS if name in fields},
     )
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from graftseg.scans.scan import Scan
 
-THICK = 2.0
+THICK_SLICE_RATIO = 2.0
 """A scan has thick slices if they are at least this many times as thick as its pixels are wide."""
 
 
@@ -14,7 +14,7 @@ def acquired_axis(scan: Scan) -> int:
     if 1 in scan.geometry.shape:
         return scan.geometry.shape.index(1)
     spacing = scan.geometry.spacing_mm
-    return int(np.argmax(spacing)) if max(spacing) >= THICK * sorted(spacing)[1] else 0
+    return int(np.argmax(spacing)) if max(spacing) >= THICK_SLICE_RATIO * sorted(spacing)[1] else 0
 
 
 def sample(values: NDArray[np.float32], count: int = 2**15) -> NDArray[np.float32]:

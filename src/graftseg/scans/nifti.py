@@ -194,7 +194,9 @@ def _native_grid(header: Nifti1Header, shape: tuple[int, ...]) -> NativeGrid:
     usable = [form for form in forms if form is not None and is_usable(form)]
     to_mm = np.diag([MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3 + [1.0])
     affine, *others = (to_mm @ form for form in usable or [np.diag([*steps, 1.0])])
-    return NativeGrid(shape, affine, header=header, is_placed=bool(usable), second_affine=others[0] if others else None)
+    return NativeGrid(
+        shape, affine, header=header, has_position=bool(usable), second_affine=others[0] if others else None
+    )
 
 
 def _sform(header: Nifti1Header, steps: NDArray[np.float64]) -> Affine | None:

@@ -44,7 +44,7 @@ def read_header(path: Path) -> itk.TextHeader:
         Payload(data, offset, is_compressed),
         is_text=encoding in ("ascii", "text", "txt"),
         unit=", ".join(sorted(units)),
-        is_placed="spacedirections" in fields,
+        has_position="spacedirections" in fields,
         grid_fields=grid if is_scalar else {},
     )
 

@@ -19,7 +19,7 @@ class NativeGrid:
     """The input's own grid, with all that a writer needs to put a label map on it.
 
     `shape` is that of one label map in the input's axis order, and `affine` maps those indices to world millimetres.
-    `header` belongs to the format that read the input. `is_placed` is false if the input gives no position.
+    `header` belongs to the format that read the input. `has_position` is false if the input gives no position.
     `second_affine` is another position that the input or ITK gives, besides the one in use. `has_rows` means that I and
     J are the columns and rows of an image, as in DICOM. `modality` is DICOM's code.
 
@@ -31,7 +31,7 @@ class NativeGrid:
     affine: Affine
     is_2d: bool = False
     header: object = None
-    is_placed: bool = True
+    has_position: bool = True
     second_affine: Affine | None = None
     has_rows: bool = False
     array_axes: tuple[int, ...] = (0, 1, 2, 3)

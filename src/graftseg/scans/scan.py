@@ -76,7 +76,7 @@ class Scan:
         matrix = _volume_affine(spacing_mm, affine)
         if values.ndim not in (3, 4):
             raise DataError(f"The array has shape {values.shape}. A volume is (X, Y, Z) or (X, Y, Z, C).")
-        native = NativeGrid(values.shape[:3], matrix, is_placed=affine is not None)
+        native = NativeGrid(values.shape[:3], matrix, has_position=affine is not None)
         return cls.from_raster(Raster.of_volume(values.reshape(*native.shape, -1), native), "The array")
 
     def frames(self) -> list[Scan]:

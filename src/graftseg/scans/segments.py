@@ -17,10 +17,10 @@ BinaryMask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class StoredSegment:
-    """A segment in a file. `draw` returns its (Z, Y, X) mask on the grid of a scan."""
+    """A segment in a file. `mask_on` returns its (Z, Y, X) mask on the grid of a scan."""
 
     name: str
-    draw: Callable[[Scan], BinaryMask]
+    mask_on: Callable[[Scan], BinaryMask]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from graftseg.scans.formats import SLICER_ENDING, Source, ending, is_2d_name
 from graftseg.scans.scan import Scan
 from graftseg.scans.segments import Segment
 
-CERTAIN = 255
+PROBABILITY_SCALE = 255
 """This value stands for a probability of 1, where probabilities are kept in one byte each."""
 
 ENCODERS: dict[str, Callable[[NDArray[Any], Scan, Path], bytes]] = {
@@ -80,11 +80,11 @@ def write_labels(labels: NDArray[Any], like: Scan, path: Path) -> None:
 
 
 def write_probabilities(probabilities: NDArray[np.uint8], like: Scan, path: Path) -> None:
-    """Write probabilities from 0 to `CERTAIN`: unscaled in a PNG, or in NIfTI with a slope that gives 0 to 1."""
+    """Write probabilities that are scaled to bytes: as they are in a PNG, or in NIfTI with a slope for 0 to 1."""
     if ending(path) == ".png":
         write_atomically(image2d.encode(probabilities, like, path), path)
     else:
-        write_atomically(nifti.encode(probabilities, like, path, 1 / CERTAIN), path)
+        write_atomically(nifti.encode(probabilities, like, path, 1 / PROBABILITY_SCALE), path)
 
 
 def write_segments(segments: Sequence[Segment], like: Scan, path: Path) -> None:

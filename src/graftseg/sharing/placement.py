@@ -13,7 +13,7 @@ from graftseg.runtime.errors import GraftsegError
 from graftseg.sharing.card import modality
 from graftseg.store.folder import Snapshot
 from graftseg.store.records import Expert, family_parents, structure_names
-from graftseg.transforms.preprocessing import reads_alike
+from graftseg.transforms.preprocessing import reads_same_scans
 
 _SIZE_LEEWAY = 3  # a family accepts scans that are larger, and less square, than any that it learned
 
@@ -91,7 +91,7 @@ def _obstacle(group: Sequence[Expert], family: Sequence[Expert]) -> str | None:
     """Return the reason why these experts would change the family's maps by joining it, or None if they would not."""
     relatives = list(family)
     for expert in group:
-        if not reads_alike(expert.plan.preprocessing, family[0].plan.preprocessing):
+        if not reads_same_scans(expert.plan.preprocessing, family[0].plan.preprocessing):
             kinds = (
                 f"{modality(each)} of {each.plan.preprocessing.channels} channel(s)" for each in (expert, family[0])
             )

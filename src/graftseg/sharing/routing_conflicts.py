@@ -9,7 +9,7 @@ from graftseg.networks.cache import ModelCache
 from graftseg.routing.supports import supports_of
 from graftseg.sharing.card import modality
 from graftseg.store.records import Expert, structure_names
-from graftseg.transforms.preprocessing import reads_alike
+from graftseg.transforms.preprocessing import reads_same_scans
 
 _MIN_REPORTED_SHARE = 0.1
 
@@ -21,7 +21,7 @@ def conflict_notes(expert: Expert, cache: ModelCache) -> list[str]:
     """
     found: dict[str, tuple[float, str]] = {}
     for older in cache.model.experts:
-        if older.family == expert.family or not reads_alike(older.plan.preprocessing, expert.plan.preprocessing):
+        if older.family == expert.family or not reads_same_scans(older.plan.preprocessing, expert.plan.preprocessing):
             continue
         share = _accepted_share(expert, older, cache)
         if share is None and modality(older) == modality(expert):

@@ -38,13 +38,13 @@ class QualityEstimates(Frozen):
 class Adaptation(Frozen):
     """The summary of an adaptation, which is stored with its expert."""
 
-    model_config = stored_as(estimates="signs")
+    model_config = stored_as(estimates="signs", assessed_cases="judged_cases")
 
     started_from: str | None
     """The expert that gave the initial weights, if any."""
     had_source: bool
     target_cases: int
-    judged_cases: int
+    assessed_cases: int
     """The number of target cases over which the estimates are averaged."""
     estimates: Annotated[dict[str, QualityEstimates], Field(min_length=1)]
     """The estimates for each structure that was found or expected."""

@@ -23,7 +23,7 @@ class Spread(Frozen):
 class Prior(Frozen):
     """One structure's statistics. Lengths are in millimetres or, in 2D images, in hundredths of the side."""
 
-    model_config = stored_as(components="pieces")
+    model_config = stored_as(components="pieces", position="place")
 
     presence: float
     """The share of cases that have the structure."""
@@ -31,7 +31,7 @@ class Prior(Frozen):
     """Nine in ten of those cases have at most this many connected components."""
     log_size: Spread
     """The natural log of the volume."""
-    place: tuple[Spread, Spread, Spread]
+    position: tuple[Spread, Spread, Spread]
     """The position along Z, Y and X, relative to the other structures."""
     is_dark: bool
     """Whether the structure was often among the darkest things in its scans, as a lung is."""

@@ -25,7 +25,7 @@ from graftseg.transforms.preprocessing import incompatibility
 class Admission:
     """What is known of a new expert before it is planned."""
 
-    prints: Sequence[Fingerprint]
+    fingerprints: Sequence[Fingerprint]
     """The fingerprints of the sampled scans."""
     matches: Sequence[Sequence[Match]]
     """Each sampled scan's match with every earlier expert."""
@@ -54,7 +54,7 @@ def admit(job: Job) -> Admission:
         matches.append(match_all(scan, cache))
         calibration.add(case, scan, case.patient)
 
-    prints = fingerprint(job.served, job.request.budget, job.progress, route)
+    fingerprints = fingerprint(job.served, job.request.budget, job.progress, route)
     # An adapted expert joins its start's family only if that accepts some of the scans. Else they are a new kind.
     accepting = {match.expert.family for each in matches for match in each if match.accepts}
     joined = job.replaces or (start if start and start.family in accepting else None)
@@ -64,4 +64,4 @@ def admit(job: Job) -> Admission:
         check_against_model(dataset, placement.names, Predictor(cache, job.replaces.name))
     stacks_on = start.stacks_on if start else stack_for(cache.model, without_paths(recipe), backbone, placement.family)
     initial = start or (cache.model.expert(stacks_on[-1]) if recipe.gate and stacks_on else None)
-    return Admission(prints, matches, placement, backbone, calibration, stacks_on, initial, joined or start)
+    return Admission(fingerprints, matches, placement, backbone, calibration, stacks_on, initial, joined or start)

@@ -13,7 +13,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from graftseg.config.budget import Budget
@@ -25,6 +24,7 @@ from graftseg.runtime.progress import Progress
 from graftseg.training.objective import Objective
 from graftseg.training.optimizers import Optimizer
 from graftseg.training.state import TrainingState
+from graftseg.transforms.randomness import RunGenerator
 
 EVERY_S = 20.0
 
@@ -61,19 +61,20 @@ class Checkpoint:
         self._progress.say(f"Resuming from step {self.saved['state']['step']}, where this command was interrupted.")
         return replace(budget, started=time.monotonic() - self.saved["elapsed_s"], minutes=self.saved["minutes"])
 
-    def restore(self, objective: Objective, optimizer: Optimizer, rng: np.random.Generator) -> TrainingState:
+    def restore(self, objective: Objective, optimizer: Optimizer, rng: RunGenerator) -> TrainingState:
         """Load what was saved into the arguments, and return the saved state. With nothing saved, return a new one."""
         self._due_s, saved = time.monotonic() + EVERY_S, self.saved
         if not saved:
             return TrainingState()
         objective.network.load(saved["weights"])
-        objective.carried.load_state_dict(saved["objective"])
+        objective.checkpointed.load_state_dict(saved["objective"])
         optimizer.restore(saved["optimizer"])
         rng.bit_generator.state = saved["rng"]
+        rng.tensors.set_state(saved["torch_rng"])
         return TrainingState.model_validate(saved["state"])
 
     def save_if_due(
-        self, objective: Objective, optimizer: Optimizer, rng: np.random.Generator, state: TrainingState, budget: Budget
+        self, objective: Objective, optimizer: Optimizer, rng: RunGenerator, state: TrainingState, budget: Budget
     ) -> None:
         """Save the run every `EVERY_S` seconds. If that fails, say so once, and let training continue."""
         if time.monotonic() < self._due_s:
@@ -86,9 +87,10 @@ class Checkpoint:
             "elapsed_s": budget.elapsed_s,
             "minutes": budget.minutes,
             "weights": objective.network.own_weights(),
-            "objective": objective.carried.state_dict(),
+            "objective": objective.checkpointed.state_dict(),
             "optimizer": optimizer.state(),
             "rng": rng.bit_generator.state,
+            "torch_rng": rng.tensors.get_state(),
             "state": state.model_dump(),
         }
         try:

@@ -1,7 +1,8 @@
-"""Fitting one expert's network: what the training loop starts from, and what it returns."""
+"""What the training loop starts from, and what it returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 
 import numpy as np
@@ -17,12 +18,10 @@ from graftseg.networks.building import build_network
 from graftseg.networks.contract import NetworkSpec
 from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
-from graftseg.runtime.progress import Update
 from graftseg.store.records import Expert, Structure, Training
 from graftseg.training.checkpoint import Checkpoint
-from graftseg.training.loop import train
-from graftseg.training.objective import Objective
 from graftseg.training.state import Scores, TrainingState
+from graftseg.transforms.randomness import RunGenerator
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,13 @@ class TrainingConfig:
         """A matrix whose entry (a, b) is true if head a is head b, or lies inside it."""
         return np.array([within(name, self.names, self.parents) for name in self.names]).T
 
-    def sampling_rng(self) -> np.random.Generator:
-        """Return a new generator for this run's crops and their augmentation."""
-        return np.random.default_rng([self.seed, 1])
+    @cached_property
+    def rng(self) -> RunGenerator:
+        return RunGenerator(self.seed)
 
     def trainable(self, weights: Mapping[str, Tensor] | None = None) -> Segmenter:
         """Build the network to train. It starts from the initial expert's weights, or from these in their place."""
-        network = build_network(self.spec, self.seed)
+        network = build_network(self.spec, self.rng.tensors.manual_seed(self.seed))
         if self.initial and not self.checkpoint.saved:
             earlier = [head.name for head in self.initial.heads]
             network.continue_from(weights or self.initial_weights, earlier, self.names)
@@ -105,17 +104,3 @@ class Fitted:
             curve=tuple(state.curve),
             scored_step=scores.step if 0 < scores.step < state.step else None,
         )
-
-
-def fit(
-    config: TrainingConfig,
-    objective: Objective,
-    rng: np.random.Generator,
-    reserve_s: Callable[[], float],
-    update: Update,
-    before_step: Callable[[TrainingState], None] = lambda _: None,
-) -> Fitted:
-    """Train for what is left of the budget, less `reserve_s()`. `rng` is the generator that samples the crops."""
-    state = train(objective, rng, config.budget, config.checkpoint, reserve_s, update, before_step)
-    parameters = sum(weight.numel() for weight in objective.network.parameters() if weight.requires_grad)
-    return Fitted(config, objective.network.own_weights(), objective.memory.entries, parameters, state)

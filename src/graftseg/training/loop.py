@@ -6,37 +6,35 @@ from statistics import fmean
 
 import numpy as np
 
-from graftseg.config.budget import Budget
 from graftseg.config.training import TrainingSettings
 from graftseg.runtime.errors import TrainingError
 from graftseg.runtime.progress import Update
 from graftseg.store.records import CurvePoint
-from graftseg.training.checkpoint import Checkpoint
+from graftseg.training.fitting import Fitted, TrainingConfig
 from graftseg.training.objective import Objective
 from graftseg.training.optimizers import Optimizer
 from graftseg.training.parallel import BatchNorm, distributed_loss
 from graftseg.training.state import TrainingState
 
 
-def train(
+def fit(
+    config: TrainingConfig,
     objective: Objective,
-    rng: np.random.Generator,
-    budget: Budget,
-    checkpoint: Checkpoint,
     reserve_s: Callable[[], float],
     update: Update,
-    before_step: Callable[[TrainingState], None],
-) -> TrainingState:
+    before_step: Callable[[TrainingState], None] = lambda _: None,
+) -> Fitted:
     """Train the objective's network until the budget's steps are done, or only `reserve_s()` of its time is left.
 
     The schedule follows the share of training that is done, so it fits the time on any machine. The last weights are
     the result: the learning rate ends at zero, and a few held-out cases could not pick better ones.
     """
-    network, processes, recipe = objective.network, objective.compute.processes, objective.network.spec.recipe
+    network, processes, recipe = objective.network, config.compute.processes, config.recipe
+    rng, budget, checkpoint = config.rng, config.budget, config.checkpoint
     norms = [module for module in network.modules() if isinstance(module, BatchNorm)]
     optimizer = Optimizer(network, recipe.schedule)
     state = checkpoint.restore(objective, optimizer, rng)
-    if not processes.is_leader:  # each process samples different crops
+    if not processes.is_main:  # each process samples different crops
         rng.bit_generator.state = np.random.PCG64([processes.rank, int(rng.integers(2**63))]).state
     began_s, began_at = budget.elapsed_s, state.done
 
@@ -46,7 +44,7 @@ def train(
             network.train()
             for norm in norms:  # the statistics follow quickly at first, and are a long average later
                 norm.momentum = max(4 / (state.step + 4), 0.02)
-            loss = loss_at(state.done)
+            loss = loss_at(state.done)  # samples a batch, and runs the network on it
             loss.backward()
             optimizer.step(state.done)
 
@@ -67,9 +65,10 @@ def train(
                 state.curve.append(CurvePoint(step=state.step, seconds=budget.elapsed_s, loss=mean, crop_dice=dice))
                 state.losses.clear()
             update(state.done, str(state))
-            if processes.is_leader:
+            if processes.is_main:
                 checkpoint.save_if_due(objective, optimizer, rng, state, budget)
-    return state
+    parameters = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+    return Fitted(config, network.own_weights(), objective.prototype_bank.entries, parameters, state)
 
 
 def _has_diverged(objective: Objective, state: TrainingState) -> bool:

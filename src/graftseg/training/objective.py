@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from graftseg.config.training import LossWeights
 from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
-from graftseg.training.losses.prototypes import Dictionary, members_of, prototypes
+from graftseg.training.losses.prototypes import Dictionary, class_masks, prototypes
 
 KEPT_PROTOTYPES = 16
 """The number of prototypes of each class that an expert stores."""
@@ -19,8 +19,8 @@ KEPT_PROTOTYPES = 16
 class Objective(ABC):
     """A network with its loss.
 
-    `memory` holds the prototypes of the latest labelled crops. `carried` holds the modules, besides the network, that
-    a checkpoint saves.
+    `prototype_bank` holds the prototypes of the latest labelled crops. `checkpointed` holds the modules, besides the
+    network, that a checkpoint saves.
     """
 
     network: Segmenter
@@ -29,8 +29,10 @@ class Objective(ABC):
 
     def __post_init__(self) -> None:
         spec = self.network.spec
-        self.memory = Dictionary(spec.heads + 1, KEPT_PROTOTYPES, spec.recipe.decoder.widths[0]).to(self.compute.device)
-        self.carried = nn.ModuleDict({"memory": self.memory})
+        self.prototype_bank = Dictionary(spec.heads + 1, KEPT_PROTOTYPES, spec.recipe.decoder.widths[0]).to(
+            self.compute.device
+        )
+        self.checkpointed = nn.ModuleDict({"memory": self.prototype_bank})
 
     @abstractmethod
     def loss(self, done: float) -> Tensor:
@@ -45,6 +47,6 @@ class Objective(ABC):
             return self.network.logits_and_features(images, coordinates)
 
     @torch.no_grad()
-    def remember(self, features: Tensor, targets: Tensor) -> None:
-        """Add the prototypes of labelled crops to `memory`."""
-        self.memory.add(prototypes(features.flatten(2).float(), members_of(targets)))
+    def store_prototypes(self, features: Tensor, targets: Tensor) -> None:
+        """Add the prototypes of labelled crops to `prototype_bank`."""
+        self.prototype_bank.add(prototypes(features.flatten(2).float(), class_masks(targets)))

@@ -12,11 +12,11 @@ class SupervisedLearning(Method):
         job, config, prepared, settings = self.job, self.config, self.data.labelled, self.config.recipe.training
         assert prepared and job.labelled
         self._prepared = prepared
-        self._check = LabelCheck.of(prepared.cache, prepared.training + prepared.spare, settings.label_check)
+        self._check = LabelCheck.of(prepared.cache, prepared.training + prepared.rejoining, settings.label_check)
         # If the labels fail the check, the held-out score decides, so it must not be taken too soon.
         least_steps = 0 if self._check.has_passed else settings.label_check.least_steps
         entries = prepared.training + prepared.synthetic
-        run = SupervisedRun(config, entries, prepared.spare, least_steps, self.data.lesions, job.request.objective)
+        run = SupervisedRun(config, entries, prepared.rejoining, least_steps, self.data.lesions, job.request.objective)
         validation = Validation(job.labelled.dataset, prepared.held_out, config) if prepared.held_out else None
         with job.progress.task(f"Learning {job.name}") as update:
             return config.compute.processes.broadcast(run).train(prepared.cache, validation, update)
@@ -25,6 +25,6 @@ class SupervisedLearning(Method):
         prepared = self._prepared
         training = fitted.record(len(prepared.training), len(prepared.held_out))
         if training.scored_step:
-            training = training.replace(cases=training.cases + len(prepared.spare))
+            training = training.replace(cases=training.cases + len(prepared.rejoining))
         doubtful = self._check.doubtful(self.hierarchy.placement.names, training, self.job.request.force)
         return Validated(training, fitted.prototypes, self.data.parents, doubtful)

@@ -14,7 +14,8 @@ from graftseg.runtime.errors import TrainingError
 from graftseg.runtime.progress import Update
 from graftseg.store.records import Expert
 from graftseg.training.averaging import WeightAverage
-from graftseg.training.fitting import Fitted, TrainingConfig, fit
+from graftseg.training.fitting import Fitted, TrainingConfig
+from graftseg.training.loop import fit
 from graftseg.training.objectives.supervised import Supervised
 from graftseg.training.state import TrainingState
 from graftseg.training.validation import Validation
@@ -43,7 +44,7 @@ class SupervisedRun:
     def train(self, cache: SliceCache, validation: Validation | None, update: Update) -> Fitted:
         """Train on this process's share of each batch. Only rank 0 has a `validation`, if any cases are held out."""
         config, plan, compute = self.config, self.config.plan, self.config.compute
-        settings, rng = config.recipe.training, config.sampling_rng()
+        settings, rng = config.recipe.training, config.rng
         batch_size = math.ceil(plan.batch / compute.processes.size)
         cache.share(compute.processes)
 
@@ -73,18 +74,18 @@ class SupervisedRun:
                 average.update(network.own_weights())
                 state.scores = validation.score(average.weights, state.step, objective) if is_due else None
             if is_due:
-                objective.draw, objective.held_out = after_rejoining, ()
+                objective.next_batch, objective.held_out = after_rejoining, ()
 
         def reserve_s() -> float:
             return _COMMIT_S + (validation.reserve_s(objective) if validation and not self.rejoining else 0)
 
-        fitted = fit(config, objective, rng, reserve_s, update, before_step)
+        fitted = fit(config, objective, reserve_s, update, before_step)
         if validation and not fitted.state.scores:
             fitted.state.scores = validation.score(fitted.weights, fitted.state.step, objective)
         return fitted
 
 
-def follow(compute: Compute) -> Expert:
+def train_as_worker(compute: Compute) -> Expert:
     """Take part in `learn` as a process other than rank 0: receive the run, train, and receive the stored expert."""
     run: SupervisedRun = compute.processes.receive()
     run = replace(run, config=replace(run.config, compute=compute))

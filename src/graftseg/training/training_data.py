@@ -51,7 +51,7 @@ def plan_and_prepare(job: Job, admission: Admission, hierarchy: HierarchyBuilder
     """Make the plan, and read the cases into slice caches, which `stack` closes."""
     steps = _Steps(job, admission, hierarchy, stack)
     try:
-        check_overrides(job.planning, admission.prints, admission.initial, bool(job.labelled))
+        check_overrides(job.planning, admission.fingerprints, admission.initial, bool(job.labelled))
         if job.labelled and not job.unlabelled:
             return steps.for_learning(job.labelled)
         return steps.with_target(steps.from_source(job.labelled) if job.labelled else steps.from_expert())
@@ -72,7 +72,7 @@ class _Steps:
 
     def for_learning(self, cases: LabelledCases) -> TrainingData:
         """Plan from the labelled cases and cache them. The family's predictions add nesting and auxiliary labels."""
-        job, admission, hierarchy, fingerprints = self.job, self.admission, self.hierarchy, self.admission.prints
+        job, admission, hierarchy, fingerprints = self.job, self.admission, self.hierarchy, self.admission.fingerprints
         names, settings = admission.placement.names, job.recipe.planning
         earlier, count = admission.initial.plan if admission.initial else None, len(cases.training_cases)
         plan = job.checkpoint.plan or make_plan(
@@ -107,7 +107,7 @@ class _Steps:
         """Plan for both the labelled source and the target, and cache the source with its own intensity windows."""
         job, admission, context = self.job, self.admission, self.job.planning
         names, channel_names, budget = admission.placement.names, cases.dataset.channel_names, job.request.budget
-        source, target = fingerprint(cases, budget, job.progress), admission.prints
+        source, target = fingerprint(cases, budget, job.progress), admission.fingerprints
         check_kind(source[0].is_2d, target, "the source")
         plan = make_plan(source, names, channel_names, len(cases.cases), context)
         earlier = admission.initial.plan if admission.initial else None
@@ -125,7 +125,7 @@ class _Steps:
         """Take the plan and the heads from the expert that training starts from."""
         assert self.job.start
         expert = renamed_for_family(self.job.start, self.admission.placement.relatives)
-        check_kind(expert.plan.preprocessing.is_2d, self.admission.prints, f"'{expert.name}'")
+        check_kind(expert.plan.preprocessing.is_2d, self.admission.fingerprints, f"'{expert.name}'")
         names = {head.name for head in expert.heads}
         nesting = {inner: outer for inner, outer in expert.parents.items() if {inner, outer} <= names}
         plan = plan_from_expert(expert.plan, self.job.planning)
@@ -136,7 +136,7 @@ class _Steps:
         job, admission = self.job, self.admission
         heads = [with_more_cleanup(head, data.parents) for head in data.heads]
         fixed = job.start.plan.preprocessing if job.start and job.labelled else None
-        plan = plan_for_target(data.plan, admission.prints, heads, fixed, job.planning)
+        plan = plan_for_target(data.plan, admission.fingerprints, heads, fixed, job.planning)
         plan = job.checkpoint.plan or final_plan(plan, heads, job.planning)
         self._announce(plan)
         cache, budget = self._cache(plan), job.request.budget

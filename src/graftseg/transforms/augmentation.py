@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg.config.augmentation import Augmentation
+from graftseg.transforms.randomness import RunGenerator
 
 WARP_REACH = 2.5
 """No point moves by more than this many times `warp_px`."""
@@ -51,14 +52,13 @@ class IntensityChange:
     contrast: float
     shifts: NDArray[np.float64]
     noise: float
-    noise_seed: int
 
     @classmethod
-    def draw(cls, settings: Augmentation, channels: int, rng: np.random.Generator) -> IntensityChange:
+    def sample(cls, settings: Augmentation, channels: int, rng: np.random.Generator) -> IntensityChange:
         gamma, contrast, shift = rng.uniform(-1, 1, 3) * settings.intensity * (0.35, 0.25, 0.25)
         channel_shifts = rng.normal(0, 0.1 * settings.intensity * (channels > 1), channels)
         noise = rng.uniform(0, 0.12) * settings.intensity if rng.random() < settings.noise_probability else 0
-        return cls(math.exp(gamma), math.exp(contrast), shift + channel_shifts, noise, int(rng.integers(2**63)))
+        return cls(math.exp(gamma), math.exp(contrast), shift + channel_shifts, noise)
 
 
 def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
     return darkest + span * ((values - darkest).clamp(min=0) / span) ** _TEST_GAMMA
 
 
-def change_intensity(planes: Tensor, changes: Sequence[IntensityChange]) -> Tensor:
+def change_intensity(planes: Tensor, changes: Sequence[IntensityChange], rng: RunGenerator) -> Tensor:
     """Apply one change to each crop of `planes` (crops, channels * slices, h, w)."""
     numbers = np.array([(change.gamma, change.contrast, change.noise, *change.shifts) for change in changes])
     gamma, contrast, noise, shifts = torch.from_numpy(numbers).to(planes)[..., None].tensor_split((1, 2, 3), 1)
@@ -81,6 +81,5 @@ def change_intensity(planes: Tensor, changes: Sequence[IntensityChange]) -> Tens
     curved = ((channels - low) / span).clamp_(min=1e-12).log_().mul_(gamma).exp_().mul_(span).add_(low)
     curved.mul_(contrast).add_(shifts)
     if any(change.noise for change in changes):
-        generator = torch.Generator(curved.device).manual_seed(changes[0].noise_seed)
-        curved.addcmul_(torch.empty_like(curved).normal_(generator=generator), noise)
+        curved.addcmul_(rng.noise(*curved.shape, device=curved.device), noise)
     return curved.view_as(planes)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg.config.adaptation import RandomisationSettings
+from graftseg.transforms.randomness import RunGenerator
 
 _CONVOLUTION_WIDTHS = (1, 2, 2, 2, 1)
 _LIMIT = 4.0
@@ -22,7 +23,7 @@ class DomainRandomisation:
     settings: RandomisationSettings
     keeps_dark: bool
 
-    def apply(self, planes: Tensor, labels: Tensor, darkest: float, rng: np.random.Generator) -> Tensor:
+    def apply(self, planes: Tensor, labels: Tensor, darkest: float, rng: RunGenerator) -> Tensor:
         """Change all `planes` (count, H, W) in one way. `labels` (structures, H, W) are those of the middle slice."""
         settings, (low, high) = self.settings, planes.aminmax()
         values = (planes - low) / (high - low + 1e-6)
@@ -47,11 +48,11 @@ class DomainRandomisation:
         if rng.random() < settings.artefact_probability:  # a bias field
             values = values + 0.3 * _smooth_field(3, values, rng)
         if rng.random() < settings.artefact_probability:  # noise
-            values = values + _normal(rng, *values.shape) * rng.uniform(0, 0.25)
+            values = values + rng.noise(*values.shape) * rng.uniform(0, 0.25)
         return values.clamp(-_LIMIT, _LIMIT)
 
 
-def _random_curve(values: Tensor, rng: np.random.Generator) -> Tensor:
+def _random_curve(values: Tensor, rng: RunGenerator) -> Tensor:
     """Map values from 0 to 1 through a random piecewise linear curve, which may change the order of tissues."""
     spans = int(rng.integers(3, 7))
     heights = rng.gamma(1.2, 1, spans + 1).cumsum() if rng.random() < 0.6 else rng.random(spans + 1)
@@ -59,7 +60,7 @@ def _random_curve(values: Tensor, rng: np.random.Generator) -> Tensor:
     return torch.from_numpy(curved).float()
 
 
-def _random_structure_contrast(values: Tensor, labels: Tensor, rng: np.random.Generator) -> Tensor:
+def _random_structure_contrast(values: Tensor, labels: Tensor, rng: RunGenerator) -> Tensor:
     """Give most structures a brightness and a contrast of their own."""
     for mask in labels[labels.sum((1, 2)) > 4]:
         if rng.random() < 0.7:
@@ -69,19 +70,19 @@ def _random_structure_contrast(values: Tensor, labels: Tensor, rng: np.random.Ge
     return values
 
 
-def _random_convolution(values: Tensor, may_invert: bool, rng: np.random.Generator) -> Tensor:
+def _random_convolution(values: Tensor, may_invert: bool, rng: RunGenerator) -> Tensor:
     """Blend in the output of a small random network, which changes the texture (Ouyang et al., 2022)."""
     original = _standardised(values)
     out = original[:, None]
     for inputs, outputs in pairwise(_CONVOLUTION_WIDTHS):
         side = int(rng.choice([1, 3]))
         padded = F.pad(out, [side // 2] * 4, mode="replicate")
-        out = F.conv2d(padded, _normal(rng, outputs, inputs, side, side), _normal(rng, outputs))
+        out = F.conv2d(padded, rng.noise(outputs, inputs, side, side), rng.noise(outputs))
         out = F.leaky_relu(out) if outputs > 1 else _standardised(out[:, 0])
     return original.lerp(out if may_invert or (out * original).sum() >= 0 else -out, rng.random())
 
 
-def _random_blobs(values: Tensor, background: Tensor, darkest: float, rng: np.random.Generator) -> Tensor:
+def _random_blobs(values: Tensor, background: Tensor, darkest: float, rng: RunGenerator) -> Tensor:
     """Add uniform blobs to the background, for what only the target shows, such as lung, bone and filled bowel."""
     for _ in range(rng.integers(1, 4)):
         knots = int(rng.choice([4, 6, 10, 18]))
@@ -102,9 +103,5 @@ def _blurred(planes: Tensor) -> Tensor:
     return F.avg_pool2d(planes, 3, 1, 1, count_include_pad=False)
 
 
-def _smooth_field(knots: int, like: Tensor, rng: np.random.Generator) -> Tensor:
-    return F.interpolate(_normal(rng, 1, 1, knots, knots), like.shape[1:], mode="bicubic")[0]
-
-
-def _normal(rng: np.random.Generator, *shape: int) -> Tensor:
-    return torch.from_numpy(rng.standard_normal(shape, np.float32))
+def _smooth_field(knots: int, like: Tensor, rng: RunGenerator) -> Tensor:
+    return F.interpolate(rng.noise(1, 1, knots, knots), like.shape[1:], mode="bicubic")[0]

@@ -13,6 +13,7 @@ from graftseg.config.adaptation import CropSettings, RandomisationSettings
 from graftseg.config.plan import Plan
 from graftseg.transforms.augmentation import IntensityChange, change_intensity
 from graftseg.transforms.domain_randomisation import DomainRandomisation
+from graftseg.transforms.randomness import RunGenerator
 from graftseg.transforms.sampling import Batch, Sampler
 from graftseg.transforms.slice_cache import Entry, SliceCache
 
@@ -57,10 +58,10 @@ def domains(
 class DomainSampler(Sampler):
     """It applies intensity augmentation last, since domain randomisation needs to know which pixels were darkest."""
 
-    _OUTSIDE = "border"
+    _PADDING_MODE = "border"
 
     def __init__(
-        self, domain: Domain, plan: Plan, covers: NDArray[np.bool_], rng: np.random.Generator, settings: CropSettings
+        self, domain: Domain, plan: Plan, covers: NDArray[np.bool_], rng: RunGenerator, settings: CropSettings
     ) -> None:
         self._domain, self._settings = domain, settings
         self._channels, self._augmentation = plan.preprocessing.channels, plan.augmentation
@@ -82,10 +83,10 @@ class DomainSampler(Sampler):
             index = np.clip(index + round(rng.uniform(-0.8, 0.8) * length), 0, entry.slicing.count - 1)
         return entry, int(index), point
 
-    def _finished(self, entries: Sequence[Entry], batch: Batch) -> Batch:
+    def _augment(self, entries: Sequence[Entry], batch: Batch) -> Batch:
         images = torch.stack(list(map(self._randomised, entries, batch.images, batch.targets, strict=True)))
-        changes = [IntensityChange.draw(self._augmentation, self._channels, self.rng) for _ in entries]
-        return replace(batch, images=change_intensity(images, changes))
+        changes = [IntensityChange.sample(self._augmentation, self._channels, self.rng) for _ in entries]
+        return replace(batch, images=change_intensity(images, changes, self.rng))
 
     def _randomised(self, entry: Entry, planes: Tensor, targets: Tensor) -> Tensor:
         """Mix one crop's channels into as many as the target has, and give it the domain randomisation."""

@@ -24,15 +24,15 @@ _MOST_RADIUS = 0.33  # of the side of a square with the organ's area in the crop
 class Lesion:
     """A kind of lesion: the indices of its `structure`, of its `organ`, and of all that is `nested` in that organ.
 
-    `contrasts` (examples, channels) are those of real lesions. `is_guided` is true if the organ is annotated in nearly
-    all cases that have the lesion.
+    `contrasts` (examples, channels) are those of real lesions. `has_annotated_organ` is true if the organ is annotated
+    in nearly all cases that have the lesion.
     """
 
     structure: int
     organ: int
     nested: list[int]
     contrasts: NDArray[np.float32]
-    is_guided: bool
+    has_annotated_organ: bool
 
     def synthesise(self, planes: Tensor, labels: Tensor, plan: Plan, rng: np.random.Generator) -> None:
         """Paint one to three blobs into `planes` (channels * slices, H, W) and `labels` (structures, slices, H, W)."""

@@ -67,7 +67,7 @@ def incompatibility(scan: Scan, preprocessing: Preprocessing) -> str | None:
     return _mismatch(scan.is_2d, len(scan.pixels), preprocessing)
 
 
-def reads_alike(preprocessing: Preprocessing, other: Preprocessing) -> bool:
+def reads_same_scans(preprocessing: Preprocessing, other: Preprocessing) -> bool:
     """Return whether experts with these two preprocessings can read the same scans."""
     return not _mismatch(other.is_2d, other.channels, preprocessing)
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from graftseg.config.plan import Plan
 from graftseg.networks.contract import STRIDE, patch_coordinates
 from graftseg.transforms.augmentation import IntensityChange, change_intensity, warps
+from graftseg.transforms.randomness import RunGenerator
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class RawCrop:
 
 
 def resampled(
-    crops: Sequence[RawCrop], plan: Plan, padding_mode: str, device: torch.device
+    crops: Sequence[RawCrop], plan: Plan, padding_mode: str, device: torch.device, rng: RunGenerator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return images, patch coordinates, and labels (crops, structures + 1, predicted slices, H, W).
 
@@ -59,7 +60,7 @@ def resampled(
     planes = stacked([crop.planes for crop in crops]).float()
     medians = stacked([crop.organ_median for crop in crops])
     planes.view(*medians.shape, -1).sub_(medians[..., None])
-    planes = change_intensity(planes, [crop.intensity for crop in crops])
+    planes = change_intensity(planes, [crop.intensity for crop in crops], rng)
 
     # Only the structures that some crop shows are resampled.
     is_shown = [crop.table[np.bincount(crop.codes.ravel()).nonzero()].any(0) for crop in crops]

@@ -12,6 +12,7 @@ from torch import Tensor
 from graftseg.config.plan import Plan
 from graftseg.transforms.augmentation import WARP_REACH, IntensityChange, random_affine, random_warp
 from graftseg.transforms.lesion_synthesis import Lesion
+from graftseg.transforms.randomness import RunGenerator
 from graftseg.transforms.resampling import RawCrop, resampled
 from graftseg.transforms.slice_cache import Entry, SliceCache
 
@@ -42,7 +43,7 @@ class Batch:
 class Sampler:
     """Makes batches from cached cases. `nesting[a, b]` is true if structure a is structure b, or lies inside it."""
 
-    _OUTSIDE = "zeros"
+    _PADDING_MODE = "zeros"
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Sampler:
         entries: Sequence[Entry],
         nesting: NDArray[np.bool_],
         plan: Plan,
-        rng: np.random.Generator,
+        rng: RunGenerator,
         lesions: Sequence[Lesion],
         device: torch.device,
     ) -> None:
@@ -77,7 +78,7 @@ class Sampler:
             entry, index, point = self._pick()
             entries.append(entry)
             crops.append(self._cut(entry, index, point))
-        images, coordinates, labels = resampled(crops, plan, self._OUTSIDE, self.device)
+        images, coordinates, labels = resampled(crops, plan, self._PADDING_MODE, self.device, self.rng)
         for crop_images, crop_labels in zip(images, labels, strict=True):
             if plan.augmentation.synthetic_lesions and rng.random() < plan.augmentation.lesion_probability:
                 self.lesions[int(rng.integers(len(self.lesions)))].synthesise(crop_images, crop_labels, plan, rng)
@@ -85,7 +86,7 @@ class Sampler:
         is_annotated = torch.tensor([entry.annotated for entry in entries], device=self.device)[..., None, None, None]
         targets, known = labels[:, :-1], (1 - labels[:, -1:]) * is_annotated
         slices = slice(None) if plan.preprocessing.slab else 0
-        return self._finished(entries, Batch(images, coordinates, targets[:, :, slices], known[:, :, slices]))
+        return self._augment(entries, Batch(images, coordinates, targets[:, :, slices], known[:, :, slices]))
 
     def _pick(self) -> tuple[Entry, int, NDArray[np.float64]]:
         """Pick a case, a slice and a point (x, y): in a synthetic image, on a structure, or anywhere."""
@@ -111,7 +112,7 @@ class Sampler:
         affine = (size / entry.slicing.extent_px[::-1])[:, None] * random_affine(plan.augmentation, rng)
         centre = self._jittered(point, np.linalg.norm(affine, axis=1) * plan.crop_px, size)
         knots = random_warp(plan.augmentation, rng)
-        intensity = IntensityChange.draw(plan.augmentation, plan.preprocessing.channels, rng)
+        intensity = IntensityChange.sample(plan.augmentation, plan.preprocessing.channels, rng)
 
         organ_median = np.zeros(plan.preprocessing.channels, np.float32)
         organ = entry.brightness.get(self.lesions[0].organ) if self.lesions else None
@@ -123,7 +124,7 @@ class Sampler:
         start, stop = np.maximum(centre - reach, 0).astype(int), np.minimum(centre + reach + 1, size).astype(int)
         planes, codes = self.cache.read(entry, index, slice(start[1], stop[1]), slice(start[0], stop[0]))
         table = entry.table @ self.nesting
-        is_unknown = table[:, list(entry.doubted)].any(1)
+        is_unknown = table[:, list(entry.rejected)].any(1)
         is_unknown[-1] = True
         table = np.column_stack([table & ~is_unknown[:, None], is_unknown])
         return RawCrop(planes, codes, table, start, size, centre, affine, knots, intensity, organ_median)
@@ -138,6 +139,6 @@ class Sampler:
         moved = point + self.rng.uniform(-sampling.jitter, sampling.jitter, span.shape) * span
         return np.clip(moved, margin, size - margin)
 
-    def _finished(self, entries: Sequence[Entry], batch: Batch) -> Batch:
+    def _augment(self, entries: Sequence[Entry], batch: Batch) -> Batch:
         """Return the batch. A subclass adds augmentation of its own here."""
         return batch

@@ -46,7 +46,7 @@ class Entry:
     of its voxels as rows of (slice, y, x), and `brightness` is measured at those voxels.
     `darkest` is each channel's lowest value, and `dark_share` the share of the scan that is about as dark.
 
-    With pseudo-labels, the voxels of `doubted` structures count as unknown, and `false_positives` is a sample of the
+    With pseudo-labels, the voxels of `rejected` structures count as unknown, and `false_positives` is a sample of the
     voxels that the teacher marked by mistake. An entry that `is_synthetic` is a 2D image that was made from a case.
     """
 
@@ -61,7 +61,7 @@ class Entry:
     brightness: dict[int, Brightness]
     darkest: Tensor
     dark_share: float
-    doubted: tuple[int, ...] = ()
+    rejected: tuple[int, ...] = ()
     false_positives: NDArray[np.uint16] | None = None
     is_synthetic: bool = False
 
@@ -121,7 +121,7 @@ class SliceCache:
 
     def share(self, processes: ProcessGroup) -> None:
         """Copy rank 0's slices into the empty caches of the other processes."""
-        if not processes.is_leader:
+        if not processes.is_main:
             while len(part := processes.receive()):
                 self._write(part)
         elif processes.size > 1:

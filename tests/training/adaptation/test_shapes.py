@@ -18,7 +18,7 @@ def test_a_gap_in_a_wall_counts_against_the_wall_and_its_cavity():
             presence=1,
             components=1,
             log_size=Spread(middle=9, scatter=0.2),
-            place=(Spread(middle=0, scatter=5),) * 3,
+            position=(Spread(middle=0, scatter=5),) * 3,
             is_dark=False,
             log_thickness=Spread(middle=np.log(shape.thickness(spacing, 0)), scatter=0.1),
             contacts=tuple(shape.enclosure[:2]),

@@ -12,8 +12,8 @@ from graftseg.config.recipe_files import load_recipe
 from graftseg.training.losses.prototypes import (
     Dictionary,
     PrototypeLoss,
+    class_masks,
     contrastive_loss,
-    members_of,
     prototypes,
     similarity_loss,
 )
@@ -98,8 +98,8 @@ def test_a_dictionary_drops_its_oldest_and_keeps_a_class_that_images_lack():
 
 def test_only_confident_pixels_count_on_the_target():
     probabilities = torch.tensor([0.02, 0.3, 0.7, 0.95]).repeat_interleave(2).view(1, 1, 1, 8)
-    assert members_of(probabilities, 0.9)[0].tolist() == [[1, 0, 0, 0], [0, 0, 0, 1]]
-    assert members_of(probabilities)[0].tolist() == [[1, 1, 0, 0], [0, 0, 1, 1]]
+    assert class_masks(probabilities, 0.9)[0].tolist() == [[1, 0, 0, 0], [0, 0, 0, 1]]
+    assert class_masks(probabilities)[0].tolist() == [[1, 1, 0, 0], [0, 0, 1, 1]]
 
 
 def test_only_the_source_feeds_the_dictionary_and_the_losses_wait_for_the_warm_up():

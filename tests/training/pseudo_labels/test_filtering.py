@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from graftseg.config.adaptation import DEFAULT_FILTERING
+from graftseg.routing.placement import place
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.pseudo_labels.filtering import filter_pseudo_labels
 from graftseg.training.pseudo_labels.predictions import RawPrediction
@@ -15,7 +16,7 @@ SHAPE, UNKNOWN = (40, 60, 60), 3
 LARGE, SMALL = np.s_[24:36, 10:30, 10:30], np.s_[20:28, 38:48, 38:48]
 
 
-def prior(voxels, place=(0, 0, 0), presence=1.0, components=1, is_dark=False):
+def prior(voxels, position=(0, 0, 0), presence=1.0, components=1, is_dark=False):
     position = tuple(Spread(middle=middle, scatter=1) for middle in place)
     size = Spread(middle=math.log(voxels), scatter=0.2 if presence == 1 else 1.5)
     return Prior(presence=presence, components=components, log_size=size, place=position, is_dark=is_dark)

@@ -47,11 +47,11 @@ def read_segments(source: Source, names: Sequence[str], scan: Scan) -> Iterator[
         return None
     held, wanted = {name_key(segment.name) for segment in segments}, {name_key(name): name for name in names}
     if len(held) == len(wanted) == 1:  # A case list may give the only segment another name.
-        return ((names[0], segment.draw(scan)) for segment in segments)
+        return ((names[0], segment.mask_on(scan)) for segment in segments)
     if missing := [name for key, name in wanted.items() if key not in held]:
         has = ", ".join(segment.name for segment in segments)
         raise DataError(f"{source}: it has no segment {missing[0]!r}. Use one of its names: {has}.")
-    return ((segment.name, segment.draw(scan)) for segment in segments if name_key(segment.name) in wanted)
+    return ((segment.name, segment.mask_on(scan)) for segment in segments if name_key(segment.name) in wanted)
 
 
 def _segment_names(source: Source) -> dict[str, str] | DataError | None:

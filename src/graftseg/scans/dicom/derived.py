@@ -45,7 +45,7 @@ def source_headers(stack: Stack) -> dict[Path, Dataset]:
                     header.setdefault(keyword, None)
                 _empty_malformed(header)
         needed = ["StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"]
-        needed += ["FrameOfReferenceUID"] if stack.phases[0][0].is_placed else []
+        needed += ["FrameOfReferenceUID"] if stack.phases[0][0].has_position else []
         if missing := [keyword for keyword in needed if not header.get(keyword)]:
             raise DataError(f"{path}: it has no {missing[0]} to refer to. Export it with that, or write NIfTI.")
     return headers

@@ -48,7 +48,7 @@ class Frame:
     phase: tuple[Numbers | str, ...]
 
     @property
-    def is_placed(self) -> bool:
+    def has_position(self) -> bool:
         return (len(self.position), len(self.orientation), len(self.pixel_mm)) == (3, 6, 2)
 
     @property
@@ -57,7 +57,9 @@ class Frame:
         return np.asarray(normal / (np.linalg.norm(normal) or 1))
 
     def is_parallel(self, other: Frame) -> bool:
-        return self.is_placed and other.is_placed and math.dist(self.orientation, other.orientation) < SAME_DIRECTION
+        return (
+            self.has_position and other.has_position and math.dist(self.orientation, other.orientation) < SAME_DIRECTION
+        )
 
     def affine(self, step: NDArray[np.float64]) -> Affine:
         """Return the affine from (column, row, slice) to RAS, for slices that start here and lie `step` apart."""

@@ -117,7 +117,11 @@ def _image_frames(dataset: Dataset, path: Path, bytes_left: int) -> tuple[Frame,
         if bytes_left < expected:
             raise DataError(f"{path}: truncated, with {bytes_left:,} of {expected:,} bytes. Copy it again.")
     is_cine = "FrameTime" in dataset or "FrameTimeVector" in dataset
-    if len(frames) > 1 and not is_cine and not (frames[0].is_placed and "PerFrameFunctionalGroupsSequence" in dataset):
+    if (
+        len(frames) > 1
+        and not is_cine
+        and not (frames[0].has_position and "PerFrameFunctionalGroupsSequence" in dataset)
+    ):
         raise DataError(f"{path}: it gives neither positions nor times for its frames. Convert it to NIfTI.")
     return frames
 
@@ -125,7 +129,7 @@ def _image_frames(dataset: Dataset, path: Path, bytes_left: int) -> tuple[Frame,
 def _image_kind(dataset: Dataset, frames: tuple[Frame, ...], is_capture: bool) -> Kind:
     if "LOCALIZER" in values(dataset, "ImageType"):
         return "ancillary"
-    if frames[0].is_placed if frames else "ImagePositionPatient" in dataset:
+    if frames[0].has_position if frames else "ImagePositionPatient" in dataset:
         return "slice"
     if is_capture:
         return "ancillary"

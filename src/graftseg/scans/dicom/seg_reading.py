@@ -55,7 +55,7 @@ class _Reader:
             frames = self.frames[None if self.is_label_map else number]
             if not frames:
                 return np.zeros(scan.geometry.shape, np.bool_)
-            if len(frames) == 1 and not frames[0].is_placed:
+            if len(frames) == 1 and not frames[0].has_position:
                 flat = NativeGrid.of_2d_image(*frames[0].shape)
                 return align_binary(self._plane(frames[0], number)[None], flat, scan, self.path)
             indices, grid = _grid(frames, scan)

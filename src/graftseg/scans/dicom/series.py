@@ -81,7 +81,7 @@ def _stacks(slices: Sequence[Instance]) -> list[list[Instance]]:
     stacks: list[list[Instance]] = []
     without_position = []
     for instance in slices:
-        if not instance.frames or not instance.frames[0].is_placed:
+        if not instance.frames or not instance.frames[0].has_position:
             without_position.append(instance)
         elif stack := next((each for each in stacks if each[0].frames[0].is_parallel(instance.frames[0])), None):
             stack.append(instance)

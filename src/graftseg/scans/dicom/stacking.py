@@ -39,7 +39,7 @@ def stack(series: Series) -> tuple[Stack, NativeGrid]:
     frames = [frame for instance in series.instances for frame in instance.frames]
     first = frames[0]
     check_size(series, (*first.shape[::-1], len(frames) * series.first.samples), MAX_VOXELS)
-    if len(series.instances) == 1 and not first.is_placed:
+    if len(series.instances) == 1 and not first.has_position:
         found = Stack(series, [[frame] for frame in frames])
         return found, NativeGrid.of_2d_image(*first.shape, header=found)
     _check_consistent(frames, series)
@@ -62,7 +62,7 @@ def group_planes(frames: Sequence[Frame]) -> list[list[Frame]]:
 
 def _check_consistent(frames: Sequence[Frame], series: Series) -> None:
     first = frames[0]
-    if without_position := next((frame for frame in frames if not frame.is_placed), None):
+    if without_position := next((frame for frame in frames if not frame.has_position), None):
         raise DataError(
             f"{series}: {without_position} lacks its position, orientation or pixel spacing, so the slices cannot be "
             "stacked. Export the series with those tags."

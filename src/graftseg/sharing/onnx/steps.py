@@ -54,7 +54,7 @@ _ROI = (
     "times `locating.zoom`, to the nearest multiple of 16. Resize them, and their logits back, as in the step "
     "`resize`. Apply the steps `label` and `clean` to those, at the working size. If a structure in `locating.frame` "
     "was not found, go on with whole slices. Otherwise take the bounding box of those structures' `members` and of all "
-    "heads that are a `single_piece`. {} To widen rows or columns, add 32, raise that to `locating.window_px`, round "
+    "heads that are a `single_piece`. {} To widen rows or columns, add {}, raise that to `locating.window_px`, round "
     "up to a multiple of 16, and centre it, moved or cut to stay within the slice. From here on, give the graph only "
     "that crop, with its `box`. The probabilities outside it are 0."
 )
@@ -86,7 +86,7 @@ _LABEL = (
 )
 _CLEAN = (
     "For each head that is a `single_piece`, deepest in `inside` first, find the connected components of its `members` "
-    "in the whole scan; corners connect. A component under half the size of the largest goes to the first head in "
+    "in the whole scan; corners connect. A component under {} of the size of the largest goes to the first head in "
     "`inside`, or else to the background. Where the head is not `known_single`, a component stays if its probability "
     "anywhere is above {}, since it could be a second lesion."
 )
@@ -114,13 +114,15 @@ def steps(expert: Expert) -> dict[str, Any]:
         "window": None in preprocessing.windows and _OWN_WINDOW,
         "normalise": _NORMALISE,
         "run": _RUN,
-        "locate": roi and _ROI.format(_FOLLOWING if roi.follows else _FIXED),
+        "locate": roi and _ROI.format(_FOLLOWING if roi.follows else _FIXED, 2 * roi.margin_px),
         "level": roi and inference.normalising_organ and _ORGAN_MEDIAN,
         "sweep": not preprocessing.is_2d and _SLIDING_WINDOW,
         "share": inference.sharing_mm and _SHARE,
         "resize": _RESIZE,
         "label": _LABEL,
-        "clean": postprocessing.cleanup and any(single) and _CLEAN.format(postprocessing.second_lesion_probability),
+        "clean": postprocessing.cleanup
+        and any(single)
+        and _CLEAN.format(postprocessing.least_component_share, postprocessing.second_lesion_probability),
         "write": _WRITE,
     }
     stored = plan.model_dump(mode="json")["view"]

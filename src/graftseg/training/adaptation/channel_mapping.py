@@ -46,7 +46,7 @@ def best_mapped_network(
                 return
 
     def score(network: Segmenter) -> float:
-        report = estimator.judge(config.frozen(network.own_weights()), entries, prototypes, is_quick=True)
+        report = estimator.estimate(config.frozen(network.own_weights()), entries, prototypes, is_quick=True)
         return fmean(
             each.quality * (1 if each.prototype_similarity is None else each.prototype_similarity)
             for each in report.estimates(config.heads).values()

@@ -9,7 +9,8 @@ from graftseg.scans import Scan
 from graftseg.training.adaptation.channel_mapping import best_mapped_network
 from graftseg.training.adaptation.quality import QualityEstimator
 from graftseg.training.adaptation.verdict import accept_or_refuse
-from graftseg.training.fitting import Fitted, fit
+from graftseg.training.fitting import Fitted
+from graftseg.training.loop import fit
 from graftseg.training.method import Method, Validated
 from graftseg.training.objective import Objective
 from graftseg.training.objectives.cycle import CyclePrototypes
@@ -26,13 +27,13 @@ class DomainAdaptation(Method):
     def fit(self) -> Fitted:
         job, config, data, settings = self.job, self.config, self.data, self.config.recipe.adaptation
         assert settings and data.unlabelled
-        start, labelled, rng = job.start, data.labelled, config.sampling_rng()
+        start, labelled, rng = job.start, data.labelled, config.rng
         predictor = CachedScanPredictor(data.plan, data.heads, data.parents, config.compute, settings.filtering)
         target_scans = data.unlabelled.cache, data.unlabelled.training
         self._estimator = QualityEstimator(*target_scans, predictor, settings.quality)
 
         # The source's Dice says little about the target's, so only the user's own split holds cases out.
-        cached = (labelled.cache, [*labelled.training, *labelled.spare, *labelled.synthetic]) if labelled else None
+        cached = (labelled.cache, [*labelled.training, *labelled.rejoining, *labelled.synthetic]) if labelled else None
         # Domain randomisation removes a lesion's contrast, and without a source nothing else shows it.
         finds_lesions = not labelled and start and start.plan.augmentation.synthetic_lesions
         randomised = 0 if finds_lesions else settings.style
@@ -49,7 +50,7 @@ class DomainAdaptation(Method):
         shared = config.recipe.objective, config.compute
         if isinstance(network, Cycle):
             assert settings.cycle and source
-            network.pair_up()
+            network.copy_to_source()
             batches = sampler_of(source).batch, sampler_of(target).batch
             objective = CyclePrototypes(
                 network, *shared, settings.cycle, settings.prototypes, config.recipe.schedule, *batches
@@ -61,18 +62,18 @@ class DomainAdaptation(Method):
         estimating_s = self._estimator.reserve_s(network, config.budget)
         self._comparing_s = estimating_s * self.hierarchy.wants_more
         with job.progress.task(f"Adapting {job.name}") as update:
-            return fit(config, objective, rng, lambda: estimating_s + self._comparing_s, update)
+            return fit(config, objective, lambda: estimating_s + self._comparing_s, update)
 
     def validate(self, fitted: Fitted) -> Validated:
         config, labelled, settings = self.config, self.data.labelled, self.config.recipe.adaptation
         assert settings and self.data.unlabelled
         entries = self._estimator.entries_in_time(config.budget, self._comparing_s)
-        report = self._estimator.judge(config.frozen(fitted.weights), entries, fitted.prototypes)
+        report = self._estimator.estimate(config.frozen(fitted.weights), entries, fitted.prototypes)
         target_cases = len(self.data.unlabelled.training)
         adaptation = accept_or_refuse(report, config.heads, settings, self.job.start, bool(labelled), target_cases)
         if self.hierarchy.wants_more:
             self._compare_with_family(config.loaded(fitted.weights), settings.compared_cases)
-        training = fitted.record(len(labelled.training) + len(labelled.spare) if labelled else 0)
+        training = fitted.record(len(labelled.training) + len(labelled.rejoining) if labelled else 0)
         parents = self.hierarchy.parents((), self.data.parents)
         return Validated(training, report.prototypes, parents, adaptation=adaptation)
 

@@ -18,9 +18,9 @@ from graftseg.networks.segmenter import Segmenter
 from graftseg.store.adaptation import QualityEstimates
 from graftseg.store.records import Structure
 from graftseg.training.adaptation.shapes import shape_fits
-from graftseg.training.losses.prototypes import Dictionary, members_of
+from graftseg.training.losses.prototypes import Dictionary, class_masks
 from graftseg.training.objective import KEPT_PROTOTYPES
-from graftseg.training.pseudo_labels.candidates import Component, candidates_in, choose
+from graftseg.training.pseudo_labels.candidates import Component, find_candidates, select_components
 from graftseg.training.pseudo_labels.predictions import CachedScanPredictor, RawPrediction
 from graftseg.transforms.augmentation import with_less_contrast
 from graftseg.transforms.slice_cache import Entry, SliceCache
@@ -96,7 +96,7 @@ class QualityEstimator:
             if count >= self._settings.least_cases and budget.elapsed_s - started_s > spare_s:
                 return
 
-    def judge(
+    def estimate(
         self, network: Segmenter, entries: Iterable[Entry], source: Tensor | None, is_quick: bool = False
     ) -> QualityReport:
         """Estimate the network's quality on each of the `entries`. `source` are the prototypes to compare with.
@@ -109,7 +109,7 @@ class QualityEstimator:
 
         def forward_and_record(images: Tensor, coordinates: Tensor) -> Tensor:
             logits, features = network.logits_and_features(images, coordinates)
-            members = members_of(logits.sigmoid())
+            members = class_masks(logits.sigmoid())
             sums = (members @ features.flatten(2).float().mT).float()
             class_sums.append(sums.sum(0))
             latest.add(sums / members.sum(2, keepdim=True).clamp(min=1))
@@ -146,8 +146,8 @@ class QualityEstimator:
                 mask = (prediction.outer == index + 1) & (prediction.probability > 0.5)
             else:
                 mask = np.isin(prediction.inner, np.add(predictor.members[index], 1))
-            candidates[index] = candidates_in(mask, prediction, prior, predictor.settings)
-        return choose(candidates, prediction, self._priors, predictor.settings)
+            candidates[index] = find_candidates(mask, prediction, prior, predictor.settings)
+        return select_components(candidates, prediction, self._priors, predictor.settings)
 
 
 def _prototype_similarities(target: Tensor, source: Tensor | None) -> dict[int, float]:

@@ -23,7 +23,7 @@ def accept_or_refuse(
         started_from=start.name if start else None,
         had_source=had_source,
         target_cases=cases,
-        judged_cases=len(report.cases),
+        assessed_cases=len(report.cases),
         estimates=estimates,
         verdict="doubtful",
     )

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from graftseg.config.adaptation import PrototypeSettings
 
 
-def members_of(probabilities: Tensor, confidence: float = 0.5) -> Tensor:
+def class_masks(probabilities: Tensor, confidence: float = 0.5) -> Tensor:
     """Return class masks from probabilities (batch, structures, ..., H, W), at half of their rows and columns."""
     probabilities = probabilities.detach()[..., ::2, ::2].flatten(2)
     return torch.cat([probabilities.amax(1, keepdim=True) < 1 - confidence, probabilities > confidence], 1).float()
@@ -71,7 +71,7 @@ class PrototypeLoss(nn.Module):
     def forward(self, embedded: Tensor, logits: Tensor, is_source: bool, done: float) -> Tensor:
         """Return the loss. Only the source's prototypes enter the dictionary, after they are scored against it."""
         settings, embedded = self.settings, embedded.flatten(2).float()
-        masks = members_of(logits.sigmoid(), 0.5 if is_source else settings.confidence)
+        masks = class_masks(logits.sigmoid(), 0.5 if is_source else settings.confidence)
         centres = prototypes(embedded, masks)
         loss = settings.similarity * similarity_loss(embedded, masks, centres)
         contrast = contrastive_loss(centres, self.dictionary.entries, settings.top_k, settings.temperature)

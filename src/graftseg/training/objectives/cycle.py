@@ -38,13 +38,13 @@ class CyclePrototypes(Objective):
         super().__post_init__()
         spec = self.network.spec
         widths = (spec.plan.preprocessing.planes,) * 2 + (spec.heads,) * 2
-        with Seeded(0):
+        with Seeded():
             self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
         self.b_s, self.b_t = (
             PrototypeLoss(self.prototypes, spec.heads, spec.recipe.decoder.widths[0]) for _ in range(2)
         )
-        self.carried.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
-        self.carried.to(self.compute.device)
+        self.checkpointed.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
+        self.checkpointed.to(self.compute.device)
         schedule = self.schedule.replace(learning_rate=self.cycle.discriminator_rate)
         self._optimizer = Optimizer(self.discriminators, schedule)
 
@@ -56,7 +56,7 @@ class CyclePrototypes(Objective):
             s_t = g_t.generate(s.translated, source.coordinates)
             t = g_t.generate(target.images, target.coordinates)
             t_s = g_s.generate(t.translated, target.coordinates)
-        self.remember(s_t.features, source.targets)
+        self.store_prototypes(s_t.features, source.targets)
         real = source.images, target.images, s.logits.sigmoid(), s_t.logits.sigmoid()
         fake = t.translated, s.translated, t_s.logits.sigmoid(), t.logits.sigmoid()
 

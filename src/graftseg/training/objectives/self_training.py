@@ -34,10 +34,12 @@ class SelfTraining(Objective):
         self._steps = 0
         self._target: Sampler | None = None
         self._prototype_loss: PrototypeLoss | None = None
-        dictionaries, settings, device = [self.memory], self.settings.prototypes, self.compute.device
+        dictionaries, settings, device = [self.prototype_bank], self.settings.prototypes, self.compute.device
         if settings.similarity or settings.contrast:
-            classes, _, width = self.memory.entries.shape
-            self.carried["prototyping"] = self._prototype_loss = PrototypeLoss(settings, classes - 1, width).to(device)
+            classes, _, width = self.prototype_bank.entries.shape
+            self.checkpointed["prototyping"] = self._prototype_loss = PrototypeLoss(settings, classes - 1, width).to(
+                device
+            )
             dictionaries.append(self._prototype_loss.dictionary)
         if self.stored_prototypes is not None and not self.source:
             for dictionary in dictionaries:
@@ -47,7 +49,7 @@ class SelfTraining(Objective):
         batch, sources = self._next_batch(done)
         batch = batch.to(self.compute.device)
         logits, features = self.logits_and_features(batch.images, batch.coordinates)
-        self.remember(features[:sources], batch.targets[:sources])
+        self.store_prototypes(features[:sources], batch.targets[:sources])
         loss = segmentation_loss(logits, batch.targets, batch.known, self.weights)
         if self._prototype_loss is not None:
             terms = [

@@ -14,19 +14,19 @@ from graftseg.transforms.sampling import Batch
 
 @dataclass
 class Supervised(Objective):
-    """The segmentation loss on the batches that `draw` returns.
+    """The segmentation loss on the batches that `next_batch` returns.
 
     `seconds_per_px` is the network's speed on the `held_out` crops. The time to score whole cases is estimated from it.
     """
 
-    draw: Callable[[], Batch]
+    next_batch: Callable[[], Batch]
     held_out: Sequence[Batch]
     seconds_per_px: float = field(default=0.0, init=False)
 
     def loss(self, done: float) -> Tensor:
-        batch = self.draw()
+        batch = self.next_batch()
         logits, features = self.logits_and_features(batch.images, batch.coordinates)
-        self.remember(features, batch.targets)
+        self.store_prototypes(features, batch.targets)
         return segmentation_loss(logits, batch.targets, batch.known, self.weights, self.compute.processes.size)
 
     @torch.no_grad()

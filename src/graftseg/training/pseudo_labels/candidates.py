@@ -11,7 +11,7 @@ from graftseg.config.adaptation import DEFAULT_FILTERING, FilteringSettings
 from graftseg.labels.boxes import Box, boxes
 from graftseg.labels.components import connected_components
 from graftseg.labels.maps import Mask
-from graftseg.planning.shapes import SPECK
+from graftseg.planning.shapes import MIN_COMPONENT_SHARE
 from graftseg.store.priors import Prior
 from graftseg.training.pseudo_labels.predictions import RawPrediction
 
@@ -37,7 +37,7 @@ class Component:
         return mask
 
 
-def candidates_in(
+def find_candidates(
     mask: Mask, prediction: RawPrediction, prior: Prior | None, settings: FilteringSettings = DEFAULT_FILTERING
 ) -> list[Component]:
     """Return the connected components that could be the structure, largest first.
@@ -50,7 +50,7 @@ def candidates_in(
     if prior and (prior.is_single or prior.is_organ):
         numbered, sizes = connected_components(mask)
         largest = np.argsort(-sizes, kind="stable") + 1
-        several = largest[: min(prior.components, (sizes >= SPECK * sizes.max()).sum())]
+        several = largest[: min(prior.components, (sizes >= MIN_COMPONENT_SHARE * sizes.max()).sum())]
         groups = list(largest[: settings.candidates, None]) if prior.is_single else [several]
     candidates = []
     for group, box in zip(groups, boxes(numbered, groups), strict=True):
@@ -63,7 +63,7 @@ def candidates_in(
     return candidates
 
 
-def choose(
+def select_components(
     candidates: Mapping[int, Sequence[Component]],
     prediction: RawPrediction,
     priors: Sequence[Prior | None],
@@ -72,7 +72,7 @@ def choose(
     """Select one component for each structure that has candidates. Its `fit` then covers its position too."""
     selected = {index: components[0] for index, components in candidates.items() if components}
     organs = [
-        (index, component, prior.place)
+        (index, component, prior.position)
         for index in selected
         if (prior := priors[index]) and prior.is_single
         for component in candidates[index]

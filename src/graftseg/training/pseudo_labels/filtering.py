@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from graftseg.config.adaptation import FilteringSettings
 from graftseg.labels.maps import Mask
 from graftseg.store.priors import Prior
-from graftseg.training.pseudo_labels.candidates import Component, candidates_in, choose
+from graftseg.training.pseudo_labels.candidates import Component, find_candidates, select_components
 from graftseg.training.pseudo_labels.predictions import RawPrediction
 from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.slice_cache import DARK, Entry
@@ -52,12 +52,12 @@ def filter_pseudo_labels(
     # 1. Threshold each structure, and lower the threshold of one that has to be there until it is found.
     candidates = {index: steps.threshold(index) for index in outermost}
     # 2. Keep the connected component whose size and position best match the prior.
-    selected = choose(candidates, prediction, priors, settings)
+    selected = select_components(candidates, prediction, priors, settings)
     # 3. Measure each organ's intensity in that component, drop the voxels that do not match it, and select again.
     for index, component in selected.items():
         if steps.measure_intensity(index, component):
             candidates[index] = steps.match_intensity(index, component)
-    selected = choose(candidates, prediction, priors, settings)
+    selected = select_components(candidates, prediction, priors, settings)
     # 4. Label the selected components, and mark the uncertain voxels around them as unknown.
     for index, component in selected.items():
         steps.label(index, component, keeps_dim_rim)
@@ -112,7 +112,7 @@ class _Steps:
             least, ordered = usual / math.exp(2 * prior.log_size.scatter), np.sort(prediction.probability.take(voxels))
             threshold = min(float(ordered[-math.ceil(least)]), 0.5) if least < len(ordered) else floor
         self.voxels[index], self.thresholds[index] = voxels, threshold
-        return candidates_in(self._thresholded(index), prediction, prior, self.settings)
+        return find_candidates(self._thresholded(index), prediction, prior, self.settings)
 
     def measure_intensity(self, index: int, component: Component) -> bool:
         """Measure an organ's intensity from the densest half of its values. Return whether it can be filtered by it."""
@@ -149,7 +149,7 @@ class _Steps:
         mask[z, y, x] = intensity.matches(self.image[:, z, y, x]) | (self.prediction.inner[z, y, x] > 0)
         if _opened(component.mask).sum() > settings.opening_share * component.mask.sum():
             mask = _opened(mask)
-        return candidates_in(mask, self.prediction, self.priors[index], settings)
+        return find_candidates(mask, self.prediction, self.priors[index], settings)
 
     def label(self, index: int, component: Component, keeps_dim_rim: bool) -> None:
         """Write a component into `codes`, and mark the uncertain voxels in and around it as `unknown`."""

@@ -65,9 +65,9 @@ class Teacher:
         }
         entries = []
         for entry, own in self._labelled.values():
-            doubted = tuple(index for index, score in own.items() if score < least_scores[index])
-            foreground = {index: voxels for index, voxels in entry.foreground.items() if index not in doubted}
-            entries.append(replace(entry, doubted=doubted, foreground=foreground))
+            rejected = tuple(index for index, score in own.items() if score < least_scores[index])
+            foreground = {index: voxels for index, voxels in entry.foreground.items() if index not in rejected}
+            entries.append(replace(entry, rejected=rejected, foreground=foreground))
         return replace(self._target, entries=entries)
 
     def _label_next(self, network: Segmenter) -> None:
