@@ -3,6 +3,13 @@
 A network takes images (batch, channels * slices, H, W), where H and W are multiples of `STRIDE`, and each patch's
 coordinates (batch, H / STRIDE, W / STRIDE, 2). It returns logits (batch, heads, H, W) for the middle slice or, if
 its input is a slab, (batch, heads, slices, H, W). The plan, the sampler and the sliding window follow `InputShape`.
+
+To add a network, subclass `Decoder` in one file of `decoders/`, and list it in `decoders.DECODERS`. A recipe then
+names it as `decoder.kind`, and tests/networks/test_contract.py tests every built-in recipe.
+
+To add a backbone that is a ViT or a Swin, name its checkpoint in a recipe. If its tensors have other names, add a
+`_Naming` in `backbones/checkpoints.py`. Another architecture needs a subclass of `Encoder` in `backbones/`, a reader
+in `checkpoints.fetch`, and a decoder that declares it as its `encoder`.
 """
 
 from abc import ABC, abstractmethod
