@@ -67,7 +67,7 @@ def digest(mask: np.ndarray | None) -> str | None:
 def accepted(model: Model, scans: list[Path]) -> str:
     """How many of the scans would get a mask."""
     with model._computing() as cache:
-        return f"{sum(bool(Predictor(cache).route(read_scan(scan)).owners) for scan in scans)} of {len(scans)}"
+        return f"{sum(bool(Predictor(cache).router.route(read_scan(scan)).owners) for scan in scans)} of {len(scans)}"
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """A server shares one `Model` among its threads."""
 
+import io
 import os
 import shutil
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ import torch
 
 from graftseg import CancelledError, Model
 from graftseg.inference.routes import Router
+from graftseg.runtime.progress import Progress
 from graftseg.training import checkpoint
 
 
@@ -87,3 +90,15 @@ def test_a_cancelled_run_changes_nothing_and_goes_on_later(model, moles, content
     seen.clear()
     assert model.learn(moles, name="mole", steps=5, progress=watch).training.steps == 5
     assert ("Learning mole", 1 / 5) not in seen
+
+
+def test_overlapping_progress_bars_leave_the_streams_as_they_were(monkeypatch):
+    terminal = io.StringIO()
+    monkeypatch.setattr(terminal, "isatty", lambda: True)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    before, first, second = (sys.stdout, sys.stderr), Progress().task("first"), Progress().task("second")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert (sys.stdout, sys.stderr) == before

@@ -135,6 +135,7 @@ class Model:
         self,
         data: Location,
         *,
+        name: str | None = None,
         minutes: float | None = None,
         steps: int | None = None,
         extends: str | None = None,
@@ -156,7 +157,7 @@ class Model:
         request = Request(
             budget=budget,
             labelled=Path(data),
-            name=None if replaces else numbered_name("new", {name.casefold() for name in self.experts}),
+            name=name if name or replaces else numbered_name("new", {each.casefold() for each in self.experts}),
             recipe=_path(recipe),
             extends=extends,
             replaces=replaces,

@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from graftseg.config.overrides import Overrides
 
 
 def _for_learning(**settings):
-    return Overrides.for_training(settings, is_adapting=False).values
+    return Overrides.for_training(settings, has_labelled=True, has_unlabelled=False).values
 
 
 def test_a_key_is_found_by_its_ending_or_by_its_stored_name():
@@ -113,3 +114,38 @@ def test_a_finished_mask_is_kept_only_under_the_same_settings(heart_model, heart
     assert changed[0] != usual[0]
     assert predict(**{"postprocessing.threshold": "0.1"}) == changed
     assert predict()[0] == usual[0]
+
+
+def test_a_prediction_key_goes_to_the_experts_that_it_suits_and_is_refused_if_it_suits_none(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "format-2"
+    model, scan = Model(fixture / "model", quiet=True), fixture / "scans" / "liver.nii.gz"
+    assert model.predict(scan, settings={"normalising_organ": "liver"}).status == "ok"
+    for settings in ({"normalising_organ": "lung"}, {"side_px": 64}):
+        with pytest.raises(GraftsegError, match="no effect on any expert"):
+            model.predict(scan, settings=settings)
+    with pytest.raises(GraftsegError, match="limits are"):
+        model.predict(scan, settings={"smoothing_mm": 1e9})
+
+
+def test_the_targets_reading_keys_are_found_when_adapting():
+    assert Overrides.for_training({"unlabelled_frames": 1}, True, True).values == {
+        "adaptation.reading.unlabelled_frames": 1
+    }
+    assert Overrides.for_training({"reading_share": 0.5}, False, True).values == {
+        "adaptation.reading.reading_share": 0.5
+    }
+
+
+def test_a_dry_run_takes_the_name_into_account(moles, tmp_path):
+    model = Model(tmp_path / "model", quiet=True)
+    assert [model.plan(moles, name=name, steps=1)["augmentation.mirror"] for name in ("mole", "left_mole")] == [
+        True,
+        False,
+    ]
+
+
+def test_an_expert_that_accepts_nearly_everything_can_still_be_imported(moles, tmp_path):
+    model = Model(tmp_path / "model", quiet=True)
+    model.learn(moles, name="mole", steps=1, settings={"distance_scale": 9})
+    model.export("mole", tmp_path / "mole.graft")
+    assert Model(tmp_path / "other", quiet=True).import_expert(tmp_path / "mole.graft").added == ("mole",)

@@ -58,3 +58,11 @@ def test_a_model_of_a_later_release_asks_for_an_upgrade(tmp_path):
     (folder / "model.json").write_text(json.dumps({"format": FORMAT + 1, "unknown": 1}))
     with pytest.raises(ModelError, match=rf"model\.json: format {FORMAT + 1} is newer .* Upgrade graftseg"):
         Snapshot.open(folder)
+
+
+def test_a_released_record_opens_however_large_its_lengths_are():
+    """A header in micrometres gave such a plan."""
+    record = next((Path(__file__).parents[1] / "fixtures" / "format-4" / "model" / "experts").glob("*.json"))
+    fields = json.loads(record.read_bytes())
+    fields["plan"]["view"] |= {"pixel_mm": 250, "context_mm": [-1250, 0, 1250], "step_mm": 1250, "smoothing_mm": 2000}
+    assert Expert.model_validate(migrate_record(fields)).plan.is_within_limits

@@ -85,7 +85,9 @@ def learn(
     options: dict[str, Any] = {"minutes": minutes, "steps": steps, "extends": extends, "replaces": replaces}
     options |= {"recipe": recipe, "labels": _names(label), "settings": _settings(setting)}
     if dry_run:
-        printing.say(*(f"{key} = {json.dumps(value)}" for key, value in learner.plan(data, **options).items()))
+        printing.say(
+            *(f"{key} = {json.dumps(value)}" for key, value in learner.plan(data, name=name, **options).items())
+        )
         return
     expert = learner.learn(data, name=name, seed=seed, force=force, started=_started(), **options)
     if ProcessGroup.launched().is_main:

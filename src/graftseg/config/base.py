@@ -6,7 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0)]
-Millimetres = Annotated[float, Field(ge=0, le=1000)]
 
 
 class Frozen(BaseModel):

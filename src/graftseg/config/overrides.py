@@ -16,7 +16,8 @@ from graftseg.config.plan import Plan
 from graftseg.config.recipe import Recipe
 from graftseg.runtime.errors import GraftsegError
 
-_NOT_SETTABLE = ("name", "adaptation", "self_training", "minutes", "steps", "preprocessing.slab")
+_NOT_SETTABLE: tuple[str, ...] = ("name", "adaptation", "self_training", "minutes", "steps", "preprocessing.slab")
+_NOT_SETTABLE += ("reading.unlabelled_frames", "reading.unlabelled_step_px")  # `adapt` reads `adaptation.reading`
 _FOR_PREDICTION = (
     "inference.",
     "postprocessing.",
@@ -33,9 +34,10 @@ class Overrides:
     values: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def for_training(cls, settings: Mapping[str, object], is_adapting: bool) -> Self:
-        """Accept any key of the recipe or the plan. Only `adapt` has the tables `adaptation` and `self_training`."""
-        known, excluded = fields_of(Recipe) | fields_of(Plan), () if is_adapting else ("adaptation", "self_training")
+    def for_training(cls, settings: Mapping[str, object], has_labelled: bool, has_unlabelled: bool) -> Self:
+        """Accept any key of the recipe or the plan, except in the tables for a kind of cases that the run lacks."""
+        known = fields_of(Recipe) | fields_of(Plan)
+        excluded = ("reading.",) * (not has_labelled) + ("adaptation", "self_training") * (not has_unlabelled)
         return cls._parse(settings, {key: each for key, each in known.items() if not key.startswith(excluded)})
 
     @classmethod
@@ -73,9 +75,12 @@ class Overrides:
                     table[name] = table = dict(table.get(name) or {})
                 table[last] = dict(value) if isinstance(value, Frozen) else value
         try:
-            return record.model_validate(overlay(record.model_dump(by_alias=False), changes)) if changes else record
+            changed = record.model_validate(overlay(record.model_dump(by_alias=False), changes)) if changes else record
         except ValidationError as error:
             raise GraftsegError(f"--set: {describe_faults(error)}.") from error
+        if changes and isinstance(changed, Plan) and not changed.is_within_limits:
+            raise GraftsegError("--set: the limits are 1,024 input planes, and 1,000 mm between slices.")
+        return changed
 
 
 def fields_of(schema: type[Frozen], prefix: str = "") -> dict[str, FieldInfo]:

@@ -74,6 +74,13 @@ class Plan(Frozen):
         return self
 
     @property
+    def is_within_limits(self) -> bool:
+        """Whether prediction takes bounded time and memory. A stored plan opens in any case."""
+        preprocessing, inference = self.preprocessing, self.inference
+        lengths_mm = (inference.step_mm, inference.smoothing_mm, *map(abs, preprocessing.context_mm))
+        return preprocessing.planes <= 1024 and max(lengths_mm) <= 1000 * max(preprocessing.pixel_mm or 0, 1)
+
+    @property
     def named_structures(self) -> set[str]:
         """The structures that prediction looks for by name."""
         roi = self.inference.roi

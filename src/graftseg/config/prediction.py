@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from graftseg.config.base import Frozen, Millimetres, Share, Weight, stored_as
+from graftseg.config.base import Frozen, Share, Weight, stored_as
 
 Flip = Annotated[
     tuple[Annotated[int, Field(ge=-2, le=-1)], ...], AfterValidator(lambda axes: tuple(dict.fromkeys(axes)))
@@ -17,7 +17,7 @@ _ZOOMS_AND_SHIFTS = (1.0, 0), (1.0, 8), (0.88, 4), (0.88, 12), (1.14, 4), (1.14,
 class RegionOfInterest(Frozen):
     """A coarse pass over a few slices finds the organs, and only the region around them is then segmented."""
 
-    gap_mm: Millimetres
+    gap_mm: NonNegativeFloat
     """The distance between the slices of the coarse pass."""
     window_px: PositiveInt
     """The least side of the region."""
@@ -73,11 +73,11 @@ class Inference(Frozen):
     """With null, whole slices are segmented."""
     normalising_organ: str | None = None
     """This organ's median is subtracted from the scan, so that a lesion is compared with its own organ."""
-    step_mm: Millimetres = 0.0
+    step_mm: NonNegativeFloat = 0.0
     """The network runs on slices at most this far apart. The slices between them are interpolated."""
-    smoothing_mm: Millimetres = 0.0
+    smoothing_mm: NonNegativeFloat = 0.0
     """The standard deviation of a Gaussian that blurs the probabilities across slices."""
-    sharing_mm: Millimetres = 0.0
+    sharing_mm: NonNegativeFloat = 0.0
     """Where slices are at most this far apart, the backbone runs on every second one."""
     slab_overlap: Annotated[float, Field(ge=0, le=0.4)] = 0.125
     """A 3D network's prediction is discarded in this share of a slab, at each end that another slab covers."""

@@ -9,8 +9,6 @@ from graftseg.config.base import Frozen
 MAX_SLICE_PX = 8192
 """The longest side of a slice at the plan's pixel size. Beyond it, the header's spacing is wrong."""
 
-_MOST_PLANES = 1024
-
 
 class Window(Frozen):
     """A fixed intensity scale, for a channel whose values mean the same in every scan, such as CT."""
@@ -42,7 +40,7 @@ class Preprocessing(Frozen):
     """The pixel size to which a volume's slices are resampled."""
     side_px: Annotated[float, Field(gt=0, le=MAX_SLICE_PX)] | None = None
     """A 2D image is resized to the area of a square with this side."""
-    context_mm: Annotated[tuple[Annotated[float, Field(ge=-1000, le=1000)], ...], Field(min_length=1)] = (0.0,)
+    context_mm: Annotated[tuple[float, ...], Field(min_length=1)] = (0.0,)
     """The offsets of the slices that the network is given together."""
     slab: bool = False
     """Whether the network predicts all of those slices, or only the middle one. The network declares this."""
@@ -57,8 +55,6 @@ class Preprocessing(Frozen):
     def _is_possible(self) -> Self:
         if (self.pixel_mm is None) == (self.side_px is None):
             raise ValueError("volumes take pixel_mm and 2D images take side_px")
-        if self.planes > _MOST_PLANES:
-            raise ValueError(f"channels times slices is over {_MOST_PLANES}")
         return self
 
     @property

@@ -61,9 +61,9 @@ class RouterSettings(Frozen):
     size_penalty: Annotated[float, Field(ge=0, le=2)] = 1.0
     """The exponent of the factor by which an unusual spacing or extent lengthens the distance. 0 ignores them."""
     safety_margin: Factor = 1.02
-    """A new family is narrowed by this factor more than it takes to leave earlier families their training scans."""
+    """A new expert's margin is the least that keeps earlier families' training scans with them, times this."""
     covering_factor: Factor = 1.05
-    """A replacement succeeds its expert if the old scans lie within this factor as near to it as to each other."""
+    """A replacement takes all scans if the old scans' distance to it, over that to each other, is below this."""
     same_source_factor: Factor = 1.15
-    """It also succeeds if both sets of scans lie within this factor as near to the other as to themselves."""
+    """It also does if each set of scans is at most this many times further from the other set than from itself."""
     calibration: CalibrationSettings = CalibrationSettings()

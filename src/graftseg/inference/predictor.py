@@ -61,6 +61,11 @@ class Predictor:
         self.cache = cache.of(model)
         self.router = Router(self.cache, self.expert)
         self.candidates = (self.expert,) if self.expert else model.experts
+        for key in self.overrides.values:
+            if all(key.startswith(_unsuited_keys(each, self.overrides)) for each in self.candidates):
+                raise GraftsegError(
+                    f"--set {key}: this would have no effect on {expert or 'any expert'}. Leave it out."
+                )
         known = {name_key(s.name): s.name for each in self.candidates for s in each.structures}
         if unknown := [name for name in structures or () if name_key(name) not in known]:
             raise GraftsegError(
@@ -154,13 +159,21 @@ def _review(
 
 
 def _overridden(expert: Expert, overrides: Overrides) -> Expert:
-    """Apply the overrides that suit this expert. A model may hold experts for volumes beside ones for 2D images."""
-    if not overrides.values:
-        return expert
-    unsuited = "preprocessing.pixel_mm" if expert.plan.preprocessing.is_2d else "preprocessing.side_px"
-    plan = overrides.apply(
-        expert.plan, skipping=(unsuited,) if expert.plan.inference.roi else (unsuited, "inference.roi.")
-    )
-    if unknown := plan.named_structures - {head.name for head in expert.heads}:
-        raise GraftsegError(f"--set: expert '{expert.name}' has no structure '{min(unknown)}'.")
-    return expert.replace(plan=plan)
+    """Apply the overrides that suit this expert, since a model may hold experts of many kinds."""
+    unsuited = _unsuited_keys(expert, overrides)
+    return expert.replace(plan=overrides.apply(expert.plan, skipping=unsuited)) if overrides.values else expert
+
+
+def _unsuited_keys(expert: Expert, overrides: Overrides) -> tuple[str, ...]:
+    """Return the beginnings of the keys that could have no effect on this expert."""
+    plan, names = expert.plan, {None, *expert.head_names}
+    has_roi = overrides.get("inference.roi", plan.inference.roi)
+    frame = overrides.get("inference.roi.frame", has_roi.frame if has_roi else ())
+    suits = {
+        "preprocessing.pixel_mm": not plan.preprocessing.is_2d,
+        "preprocessing.side_px": plan.preprocessing.is_2d,
+        "inference.roi.": has_roi,
+        "inference.roi": names.issuperset(frame),
+        "inference.normalising_organ": has_roi and overrides.get("inference.normalising_organ", None) in names,
+    }
+    return tuple(key for key, does_suit in suits.items() if not does_suit)

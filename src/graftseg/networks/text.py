@@ -11,7 +11,10 @@ from graftseg.config.sources import ModelSource
 from graftseg.networks.backbones.download import folder_of
 from graftseg.runtime.errors import GraftsegError
 
-_TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *("spiece.model", "sentencepiece.bpe.model"),
+)
 
 
 def describe(names: Sequence[str]) -> str:

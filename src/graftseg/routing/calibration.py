@@ -14,7 +14,7 @@ from graftseg.routing.features import Features, ScanMetadata, encode, resized, t
 from graftseg.routing.supports import AUGMENTED_SCANS, FEWEST_PATIENTS, Supports
 from graftseg.scans import Scan
 from graftseg.scans.modality import acquired_axis
-from graftseg.store.records import Backbone, Limits, Range, Size
+from graftseg.store.records import MAX_THRESHOLD, Backbone, Limits, Range, Size
 
 # With DINOv2-S, another kind of scan begins at much the same distance whatever the expert's own scans are like. It
 # lies further out the fewer patients there are. The key says whether the scans are single slices, and whether the
@@ -104,13 +104,13 @@ class Calibration:
         own = self._left_out(tensors, limits)
         if not (self._keeps_slices and has_known_scale(limits.pooling_encoder.architecture)):
             threshold = settings.distance_scale * log_normal_threshold(own, settings)
-            return Supports(tensors, self._router, limits.replace(threshold=threshold))
+            return Supports(tensors, self._router, limits.replace(threshold=min(threshold, MAX_THRESHOLD)))
         has_tail = patients >= settings.quantile_patients
         farthest = settings.quantile_margin * float(np.quantile(own, 0.99)) if has_tail else 0.0
         threshold = settings.distance_scale * max(self._other_kind(self._pooled_block is not None), farthest)
         # Few patients understate how far the next one may lie.
         usual = min(farthest * (1 + 4 / patients) / threshold if has_tail else 1, settings.most_usual_share)
-        return Supports(tensors, self._router, limits.replace(threshold=threshold, usual=usual))
+        return Supports(tensors, self._router, limits.replace(threshold=min(threshold, MAX_THRESHOLD), usual=usual))
 
     def accepted_share(self, other: Supports) -> float | None:
         """Return the share of another expert's training scans that would be accepted, or None if that is unknown."""

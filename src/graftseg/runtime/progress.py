@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,6 +15,7 @@ Update = Callable[[float, str], None]
 """Takes the share of the work that is done, from 0 to 1, and a short status."""
 
 _LINE_EVERY_S = 15
+_BAR = threading.Lock()
 
 
 ProgressCallback = Callable[[str, float, str], object]
@@ -48,7 +49,12 @@ class Progress:
                 self.callback(title, done, status)
             self.stop_if_cancelled()
 
-        with (self._lines if self.quiet or not sys.stderr.isatty() else self._bar)(title) as show:
+        # A bar replaces the process's streams while it shows, so only one thread at a time may have one.
+        has_bar = not self.quiet and sys.stderr.isatty() and _BAR.acquire(blocking=False)
+        with ExitStack() as stack:
+            if has_bar:
+                stack.callback(_BAR.release)
+            show = stack.enter_context((self._bar if has_bar else self._lines)(title))
             yield update
 
     @contextmanager

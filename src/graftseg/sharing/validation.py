@@ -29,13 +29,12 @@ from graftseg.runtime.errors import GraftsegError
 from graftseg.scans.limits import MAX_STRUCTURES
 from graftseg.sharing.graft import Graft, damaged
 from graftseg.store.folder import Snapshot
-from graftseg.store.records import Expert, family_parents
+from graftseg.store.records import MAX_THRESHOLD, Expert, family_parents
 from graftseg.store.unused import strings_in
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 _MAX_SUPPORTS = 2048
 _TRIAL_TOKENS = 2
-_MAX_DISTANCE = 2  # no two features lie further apart
 
 
 def check_records(graft: Graft) -> None:
@@ -63,7 +62,8 @@ def _checks(expert: Expert, earlier: Sequence[Expert]) -> Iterator[tuple[str, bo
     values = {each.value for each in expert.structures if 0 < each.value <= MAX_LABEL_VALUE}
     yield "has label values that repeat or are out of range", len(values) == len(expert.structures)
     yield "has a structure inside itself", not any(map(_is_circular, (expert.parents, family_parents(family))))
-    yield "accepts every scan", expert.acceptance.threshold < _MAX_DISTANCE
+    yield "accepts every scan", expert.acceptance.threshold <= MAX_THRESHOLD
+    yield "has too many or too distant slices in its plan", expert.plan.is_within_limits
     yield "has a plan that names other structures", expert.plan.named_structures.issubset(heads)
 
 

@@ -30,6 +30,9 @@ from graftseg.store.adaptation import Adaptation
 from graftseg.store.priors import Prior
 
 FORMAT = 5
+MAX_THRESHOLD = 1.99
+"""No two features lie more than 2 apart, so an expert with a higher threshold would accept every scan."""
+
 FILE_PATTERN = r"^(experts|backbones)/[a-z0-9_-]+-[0-9a-f]{12}\.(json|safetensors)$"
 
 Format = Annotated[int, Field(ge=1, le=FORMAT)]

@@ -8,6 +8,7 @@ from graftseg.config.recipe_files import without_paths
 from graftseg.datasets import Case
 from graftseg.evaluation.numbering import check_against_model
 from graftseg.inference.predictor import Predictor
+from graftseg.networks.backbones.checkpoints import is_cached
 from graftseg.networks.staging import obtain_backbones, whole_encoder
 from graftseg.planning.fingerprint import Fingerprint
 from graftseg.routing.calibration import Calibration
@@ -43,6 +44,8 @@ class Admission:
 def admit(job: Job) -> Admission:
     """Fingerprint a sample of the served scans, route each through the model, and choose the family."""
     cache, recipe, start, relative = job.cache, job.recipe, job.start, job.extends or job.replaces
+    if recipe.backbone.revision and not cache.model.experts and not is_cached(recipe.backbone):
+        job.progress.say(f"Downloading the backbone {recipe.backbone.name} from the Hugging Face hub.")
     backbone, encoder = obtain_backbones(recipe, start, cache, job.writer)
     whole = partial(whole_encoder, encoder, recipe, start, cache, job.writer)
     calibration = Calibration(encoder, whole, recipe.router, len(job.served.cases), cache)
@@ -64,4 +67,5 @@ def admit(job: Job) -> Admission:
         check_against_model(dataset, placement.names, Predictor(cache, job.replaces.name))
     stacks_on = start.stacks_on if start else stack_for(cache.model, without_paths(recipe), backbone, placement.family)
     initial = start or (cache.model.expert(stacks_on[-1]) if recipe.gate and stacks_on else None)
-    return Admission(fingerprints, matches, placement, backbone, calibration, stacks_on, initial, joined or start)
+    replaces = joined if placement.relatives else start
+    return Admission(fingerprints, matches, placement, backbone, calibration, stacks_on, initial, replaces)

@@ -89,7 +89,7 @@ def open_job(request: Request, cache: ModelCache, writer: Writer, progress: Prog
     extends = None if request.extends is None else model.expert(request.extends)
     replaces = None if request.replaces is None else latest_in_line(model, request.replaces)
     start = replaces if request.from_expert is None else model.expert(request.from_expert)
-    overrides = Overrides.for_training(request.settings, is_adapting=bool(request.unlabelled))
+    overrides = Overrides.for_training(request.settings, bool(request.labelled), bool(request.unlabelled))
     recipe = recipe_for(request.recipe, start.recipe if start else None, start.name if start else "", overrides)
     recipe = _checked_recipe(recipe, request)
 

@@ -136,3 +136,11 @@ def test_bad_options_are_named_and_nothing_changes(model, moles, contents, optio
     with pytest.raises(GraftsegError, match=message):
         model.adapt(**{"from_expert": "heart", "target": moles, "name": "new", "steps": 1} | options)
     assert contents(model.folder) == before
+
+
+def test_an_adapted_expert_that_joins_another_family_replaces_nothing(model, cts, lenient, tmp_path):
+    model.learn(
+        derive(cts, tmp_path / "walls", {"wall": 1}, lambda image, labels: (image, labels == 2)), name="wall", steps=1
+    )
+    expert = model.adapt(from_expert="heart", target=cts, name="ct", steps=1, recipe=lenient())
+    assert (expert.family, expert.replaces, expert.adaptation.started_from) == ("wall", None, "heart")

@@ -33,9 +33,12 @@ def folder_of(source: ModelSource, files: Sequence[str], optional: Sequence[str]
         return Path(source.name)
     if cached := cached_folder(source, files):
         return cached
+    from huggingface_hub.constants import HF_HUB_CACHE
+
     # Only an environment variable turns the client's telemetry off, so the client gets a process of its own.
     command = [sys.executable, "-P", "-c", _DOWNLOAD, source.name, source.revision, *optional, *files]
-    ended = subprocess.run(command, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, capture_output=True)
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_CACHE": HF_HUB_CACHE}
+    ended = subprocess.run(command, env=environment, capture_output=True)
     if cached := cached_folder(source, files):
         return cached
     errors = re.findall(r"^[\w.]*?(\w+Error)\b", ended.stderr.decode(errors="replace"), re.MULTILINE)

@@ -1,10 +1,12 @@
 """The training method of `adapt`: fit an objective to unlabelled scans, and estimate the result's quality."""
 
+from contextlib import suppress
 from functools import partial
 
 from graftseg.datasets import Case
 from graftseg.inference.segmenting import LoadedExpert
 from graftseg.networks.cycle import Cycle
+from graftseg.runtime.errors import DataError
 from graftseg.scans import Scan
 from graftseg.training.adaptation.channel_mapping import best_mapped_network
 from graftseg.training.adaptation.quality import QualityEstimator
@@ -85,4 +87,7 @@ class DomainAdaptation(Method):
             indices = expert.segment(scan).indices
             hierarchy.add(case, scan, EncodedLabels.plain(indices * (indices <= count), [True] * count))
 
-        cases.read(cases.cases[:most_cases], compare, lambda: not hierarchy.wants_more or self.config.budget.left_s < 0)
+        with suppress(DataError):  # a bad scan that training had no time to read must not lose the training
+            cases.read(
+                cases.cases[:most_cases], compare, lambda: not hierarchy.wants_more or self.config.budget.left_s < 0
+            )
