@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 
@@ -5,6 +6,7 @@ import pytest
 
 from graftseg import Model
 from graftseg.demo.phantoms import write_hearts, write_moles
+from graftseg.routing import calibration
 
 
 def pytest_configure():
@@ -12,6 +14,25 @@ def pytest_configure():
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _encode_each_training_scan_once():
+    """Most tests learn from the same few scans, whose router features would take most of a short run each time."""
+    encode, known = calibration.encode, {}
+
+    def remembered(images, encoder, *options):
+        content = (
+            each.cpu().numpy().tobytes() for each in (images, encoder.patch_weight, encoder.blocks[-1].ffn_out.bias)
+        )
+        key = hashlib.sha256(b"".join(content)).digest(), images.shape, encoder.patch_weight.device, options
+        if key not in known:
+            known[key] = encode(images, encoder, *options)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibration, "encode", remembered)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from scans.builders import save_itk, save_nifti
 
 from graftseg import DataError, Model
 from graftseg.cli import main, printing
-from graftseg.inference.predictor import Predictor
+from graftseg.inference.routes import Router
 from graftseg.outputs import batch
 from graftseg.outputs.files import Outputs
 from graftseg.runtime.errors import TRACEBACK
@@ -57,7 +57,9 @@ def run(tmp_path, monkeypatch, capfd):
         (lambda: {}["key"], "unexpected KeyError"),
     ],
 )
-@pytest.mark.parametrize("step", [(batch, "read_scan"), (Predictor, "route"), (batch, "measure"), (Outputs, "write")])
+@pytest.mark.parametrize(
+    "step", [(batch, "read_scan"), (Router, "route"), (batch, "measure_volumes"), (Outputs, "write")]
+)
 def test_anything_unforeseen_is_one_scans_error(run, monkeypatch, step, fail, words):
     calls = iter([lambda *_: fail(), getattr(*step)])
     monkeypatch.setattr(*step, lambda *given: next(calls)(*given))

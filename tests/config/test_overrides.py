@@ -57,7 +57,7 @@ def test_overrides_come_before_the_rules_that_depend_on_them(hearts, moles, tmp_
     assert len(coarse["preprocessing.context_mm"]) > len(usual["preprocessing.context_mm"])
     usual, unmirrored = (model.plan(moles, steps=9, settings=each) for each in ({}, {"mirror": False}))
     assert len(usual["inference.flips"]) > 1 and unmirrored["inference.flips"] == [[]]
-    with pytest.raises(GraftsegError, match="2D images take side_px"):
+    with pytest.raises(GraftsegError, match="does not apply to 2D images"):
         model.plan(moles, steps=9, settings={"pixel_mm": 2})
 
 

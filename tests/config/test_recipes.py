@@ -14,6 +14,8 @@ def test_the_papers_recipe_has_the_papers_settings():
         "warmup": 0.1,
         "decay": "cosine",
         "batch": 16,
+        "momentum": 0.9,
+        "gradient_clip": 1.0,
     }
     assert (recipe.backbone.blocks, recipe.updates.rank, recipe.router.supports) == (None, 8, 8)
     assert "clip" in recipe.router.encoder.name

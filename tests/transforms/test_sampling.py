@@ -67,8 +67,12 @@ def test_crops_made_all_at_once_are_those_made_one_by_one(device, padding_mode, 
         sampler = Sampler(cache, entries, np.eye(2, dtype=bool), plan, rng, (), torch.device("cpu"))
         crops = [sampler._cut(*sampler._pick()) for _ in range(plan.batch)]
     crops = [replace(crop, intensity=replace(crop.intensity, noise=0)) for crop in crops]
-    singly = zip(*(resampled([crop], plan, padding_mode, torch.device("cpu")) for crop in crops), strict=True)
-    for together, parts in zip(resampled(crops, plan, padding_mode, torch.device(device)), singly, strict=True):
+    singly = zip(
+        *(resampled([crop], plan, padding_mode, torch.device("cpu"), RunGenerator(0)) for crop in crops), strict=True
+    )
+    for together, parts in zip(
+        resampled(crops, plan, padding_mode, torch.device(device), RunGenerator(0)), singly, strict=True
+    ):
         torch.testing.assert_close(together.cpu(), torch.cat(parts), atol=1e-3, rtol=0)
 
 

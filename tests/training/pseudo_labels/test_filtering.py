@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from graftseg.config.adaptation import DEFAULT_FILTERING
-from graftseg.routing.placement import place
 from graftseg.store.priors import Prior, Spread
 from graftseg.training.pseudo_labels.filtering import filter_pseudo_labels
 from graftseg.training.pseudo_labels.predictions import RawPrediction
@@ -17,9 +16,9 @@ LARGE, SMALL = np.s_[24:36, 10:30, 10:30], np.s_[20:28, 38:48, 38:48]
 
 
 def prior(voxels, position=(0, 0, 0), presence=1.0, components=1, is_dark=False):
-    position = tuple(Spread(middle=middle, scatter=1) for middle in place)
+    position = tuple(Spread(middle=middle, scatter=1) for middle in position)
     size = Spread(middle=math.log(voxels), scatter=0.2 if presence == 1 else 1.5)
-    return Prior(presence=presence, components=components, log_size=size, place=position, is_dark=is_dark)
+    return Prior(presence=presence, components=components, log_size=size, position=position, is_dark=is_dark)
 
 
 ORGANS = [prior(4800, (3, -12, -12)), prior(800, (-3, 12, 12))]
