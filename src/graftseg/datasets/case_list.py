@@ -10,10 +10,9 @@ from pathlib import Path
 
 from graftseg.datasets.cases import Case
 from graftseg.datasets.filenames import IMAGE_WORDS, MASK_WORDS, channel_of, file_key, without_word
-from graftseg.datasets.problems import collecting
 from graftseg.datasets.references import match_references
 from graftseg.labels.names import name_key
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.runtime.files import regular
 from graftseg.scans import Series, Source, stem
 from graftseg.scans.listing import gather_series, list_scans, series_in

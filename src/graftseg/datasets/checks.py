@@ -7,12 +7,11 @@ from pathlib import Path
 
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.dataset import Dataset, gather, no_labelled_voxel
-from graftseg.datasets.problems import collecting
 from graftseg.datasets.splits import SPLITS_FILE, has_given_split, split
 from graftseg.datasets.structures import Structure
 from graftseg.datasets.threads import read_each
 from graftseg.labels.runs import distinct
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.scans import Geometry, Scan
 
 Visit = Callable[[Case, Scan, Labels], object]

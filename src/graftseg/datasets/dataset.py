@@ -10,11 +10,10 @@ from graftseg.datasets.layouts import Layout, find_layout
 from graftseg.datasets.masks.layers import Layers
 from graftseg.datasets.masks.legend import Legend, discover_legend
 from graftseg.datasets.masks.reading import WHITE, read_mask
-from graftseg.datasets.problems import collecting
 from graftseg.datasets.structures import Structure
 from graftseg.labels.names import name_key
 from graftseg.labels.runs import distinct
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.scans import Scan, holds_segments, read_scan
 from graftseg.scans.limits import MAX_STRUCTURES
 

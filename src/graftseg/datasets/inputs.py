@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graftseg.datasets.filenames import channel_of, distinct_tails, file_key
-from graftseg.datasets.problems import collecting
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.scans import Series, Source, holds_segments, is_2d_name, stem
 from graftseg.scans.formats import SUPPORTED_NAMES
 from graftseg.scans.listing import gather_series, list_files

@@ -12,8 +12,7 @@ from graftseg.datasets.filenames import file_key
 from graftseg.datasets.folders import LAYOUTS, pair_folder
 from graftseg.datasets.masks.segmented import with_segment_names
 from graftseg.datasets.patients import with_patients
-from graftseg.datasets.problems import collecting
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.scans import count_frames, path_of, read_raster
 from graftseg.scans.listing import entries, list_scans
 

@@ -10,7 +10,7 @@ from graftseg.datasets import Case, Dataset, Labels, find_unlabelled
 from graftseg.datasets.dataset import gather
 from graftseg.datasets.filenames import IMAGE_WORDS, distinct_tails, is_word
 from graftseg.datasets.folders import PART_NAMES
-from graftseg.runtime.errors import DataError, GraftsegError
+from graftseg.runtime.errors import DataError, GraftsegError, collecting
 from graftseg.scans import Scan, files_of, read_scan
 from graftseg.store.folder import Snapshot
 
@@ -72,10 +72,8 @@ def _with_label_names(sets: Sequence[CaseSet], labels: Mapping[int, str]) -> lis
     named: dict[str, Dataset] = {}
     problems: list[str] = []
     for name, dataset in (unnamed or labelled).items():
-        try:
+        with collecting(problems):
             named[name] = dataset.named(labels)
-        except DataError as error:
-            problems.extend(error.problems)
     if not named:
         raise DataError(problems)
     return [replace(each, dataset=named.get(each.name, each.dataset)) for each in sets]

@@ -76,3 +76,12 @@ def as_data_error(source: object) -> Iterator[None]:
     except Exception as error:
         print_traceback_if_asked(error)
         raise DataError(f"{source}: {explain(error)}") from error
+
+
+@contextmanager
+def collecting(problems: list[str], prefix: str = "") -> Iterator[None]:
+    """Catch a `DataError` that ends the block, and add each of its problems to `problems`, after `prefix`."""
+    try:
+        yield
+    except DataError as error:
+        problems.extend(prefix + problem for problem in error.problems)

@@ -13,7 +13,7 @@ from graftseg.config.training import ReadingSettings
 from graftseg.datasets import Case, Dataset, Labels, check, open_dataset, read_each, split, survey
 from graftseg.datasets.inputs import MAX_CHANNEL_FILES
 from graftseg.datasets.splits import SPLITS_FILE, has_given_split
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan, files_of, read_scan
 from graftseg.transforms.label_codes import EncodedLabels
@@ -59,10 +59,8 @@ class Cases:
         problems: list[str] = []
 
         def visit_or_note(case: Case, scan: Scan, labels: EncodedLabels | None) -> None:
-            try:
+            with collecting(problems, prefix=f"{case.images[0]}: "):
                 visit(case, scan, labels)
-            except DataError as error:
-                problems.append(f"{case.images[0]}: {error}")
 
         if problems := [*self._visit(cases, visit_or_note, lambda: not problems and enough()), *problems]:
             raise DataError(problems)

@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 from graftseg.datasets.cases import Case, Labels
 from graftseg.datasets.masks.reading import read_mask
 from graftseg.datasets.masks.segmented import read_segments
-from graftseg.datasets.problems import collecting
 from graftseg.datasets.structures import Structure
 from graftseg.labels.maps import LabelMap
 from graftseg.labels.names import name_key
 from graftseg.labels.runs import distinct, recode
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.scans import Scan, Source
 from graftseg.scans.alignment import align_binary
 from graftseg.scans.limits import MAX_STRUCTURES

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftseg.datasets.cases import Case
-from graftseg.datasets.problems import collecting
 from graftseg.datasets.structures import Structure
 from graftseg.labels.names import name_key
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, collecting
 from graftseg.scans import Scan, Series, Source, find_segments
 
 
