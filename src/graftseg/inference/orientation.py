@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Container, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -14,40 +14,33 @@ from graftseg.postprocessing.plausibility import anatomical_fit
 from graftseg.postprocessing.segmentation import Segmentation
 from graftseg.scans import Geometry, Scan
 from graftseg.scans.modality import THICK_SLICE_RATIO, acquired_axis
+from graftseg.scans.orientation import Orientation
 from graftseg.store.records import Expert, organ_priors
 from graftseg.transforms.preprocessing import cropped
 
 _MIRRORINGS = [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)]
 
 
-@dataclass(frozen=True)
-class Reorientation:
-    """For each of the true Z, Y and X, `axes` has the scan's axis, and `flips` whether that is reversed."""
-
-    axes: tuple[int, ...] = (0, 1, 2)
-    flips: tuple[bool, ...] = (False, False, False)
+class Reorientation(Orientation):
+    """The orientation of a scan's axes against the true Z, Y and X, where its header is wrong or missing."""
 
     def apply(self, scan: Scan) -> Scan:
         """Return the reoriented scan. It is only for the network, and cannot be written on the input's grid."""
         if self == AS_STORED:
             return scan
-        pixels = scan.pixels.transpose(0, *np.add(self.axes, 1))[:, *self._steps].copy()
+        pixels = self.to_canonical(np.moveaxis(scan.pixels, 0, -1)).copy()
         z, y, x = pixels.shape[1:]
         return replace(scan, pixels=pixels, geometry=Geometry((z, y, x), scan.geometry.affine[:, [*self.axes, 3]]))
 
     def undo(self, values: NDArray[Any]) -> NDArray[Any]:
         """Put a map of the reoriented scan back on the scan's own grid."""
-        return values[self._steps].transpose(np.argsort(self.axes).tolist()).copy()
-
-    @property
-    def _steps(self) -> tuple[slice, ...]:
-        return tuple(slice(None, None, -1 if flip else 1) for flip in self.flips)
+        return self.from_canonical(values[None])[..., 0].copy()
 
     def mirrored(self, *axes: int) -> Reorientation:
         return replace(self, flips=tuple(flip != (index in axes) for index, flip in enumerate(self.flips)))
 
 
-AS_STORED = Reorientation()
+AS_STORED = Reorientation((0, 1, 2), (False, False, False))
 _ALL = tuple(
     Reorientation(axes, flips)
     for axes in itertools.permutations(range(3))

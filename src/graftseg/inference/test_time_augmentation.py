@@ -28,13 +28,13 @@ class TtaTransform:
         shift, (height, width) = self.shift_px, planes.shape[2:]
         padded = F.pad(planes, (shift, STRIDE - shift) * 2) if shift else planes
         size = padded.shape[2:]
-        zoomed = _resized(padded, (round_to_stride(size[0] * self.zoom), round_to_stride(size[1] * self.zoom)))
+        zoomed = resized_maps(padded, (round_to_stride(size[0] * self.zoom), round_to_stride(size[1] * self.zoom)))
         corner = torch.tensor([span.start - shift for span in region])
         half, whole = torch.tensor(size) / 2, torch.tensor(slice_px)
         scale, centre = (2 * half / whole).flip(0), (2 * (corner + half) / whole - 1).flip(0)
         coordinates = patch_coordinates(*(side // STRIDE for side in zoomed.shape[2:])) * scale + centre
         logits = self._flipped(tiled_logits(network, self._flipped(zoomed), coordinates.to(planes.device)))
-        return _resized(logits, size)[..., shift : shift + height, shift : shift + width]
+        return resized_maps(logits, size)[..., shift : shift + height, shift : shift + width]
 
     def _flipped(self, maps: Tensor) -> Tensor:
         return maps.flip(self.flip) if self.flip else maps
@@ -52,7 +52,8 @@ def tta_transforms(plan: Plan, is_best: bool = False) -> list[TtaTransform]:
     return [TtaTransform(flip, zoom, shift_px) for flip in flips for zoom, shift_px in plan.inference.zooms_and_shifts]
 
 
-def _resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+def resized_maps(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize maps (batch, ..., H, W) bilinearly to the height and width in `size`."""
     if maps.shape[-2:] == size:
         return maps
     resized: Tensor = F.interpolate(maps.flatten(1, -3), size, mode="bilinear")

@@ -14,6 +14,12 @@ def ancestors(name: str, parents: Mapping[str, str]) -> list[str]:
     return [parents[name], *ancestors(parents[name], parents)] if name in parents else []
 
 
+def containers(name: str, parents: Mapping[str, str], hosts: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return the structures whose voxels this one may take: its ancestors, and its own and their hosts."""
+    around = ancestors(name, parents)
+    return around + [host for each in (name, *around) for host in hosts.get(each, ())]
+
+
 def within(name: str, names: Iterable[str], parents: Mapping[str, str]) -> list[bool]:
     """Return for each of `names` whether it is this structure or lies inside it."""
     return [other == name or name in ancestors(other, parents) for other in names]

@@ -10,7 +10,6 @@ from graftseg.datasets import Input, find_inputs, read_each
 from graftseg.inference.predictor import Predictor
 from graftseg.outputs.corrections import remeasured
 from graftseg.outputs.files import Outputs
-from graftseg.outputs.identity import digest
 from graftseg.outputs.locking import locked
 from graftseg.outputs.manifest import MANIFEST, Outcome
 from graftseg.outputs.naming import Task, name_outputs
@@ -18,6 +17,7 @@ from graftseg.outputs.state import BatchState
 from graftseg.outputs.volumes import VOLUMES, measure_volumes
 from graftseg.rendering.colours import colour_of
 from graftseg.runtime.errors import DataError, GraftsegError, as_data_error
+from graftseg.runtime.files import digest
 from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan, files_of, read_scan
 

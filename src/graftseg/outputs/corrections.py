@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from graftseg.datasets import Input, find_inputs
 from graftseg.datasets.masks.reading import read_mask
-from graftseg.labels.hierarchy import ancestors, within
+from graftseg.labels.hierarchy import containers, within
 from graftseg.labels.maps import LabelMap
 from graftseg.labels.names import name_key
 from graftseg.outputs.files import Outputs
@@ -102,15 +102,14 @@ def _label_map(outcome: Outcome, read: MaskReader, scan: Scan) -> tuple[LabelMap
     memory at a time.
     """
     values = {name: value for value, name in outcome.labels.items()}
-    around = {name: ancestors(name, outcome.parents) for name in values}
-    for name, outer in around.items():
-        outer += [host for each in (name, *outer) for host in outcome.hosts.get(each, ()) if host in values]
+    around = {name: containers(name, outcome.parents, outcome.hosts) for name in values}
+    outer_values = {name: [values[outer] for outer in outers if outer in values] for name, outers in around.items()}
     frames = np.zeros((1, *scan.geometry.shape), np.min_scalar_type(max(values.values())))
     whole: dict[str, list[int]] = {}
-    for name in sorted(values, key=lambda name: len(around[name])):
+    for name in sorted(values, key=lambda name: len(outer_values[name])):
         if (mask := read(name)) is not None:
             frames = frames if whole else frames.repeat(len(mask), 0)
-            frames[mask & np.isin(frames, [0, *(values[outer] for outer in around[name])], kind="sort")] = values[name]
+            frames[mask & np.isin(frames, [0, *outer_values[name]], kind="sort")] = values[name]
             whole[name] = count_voxels(mask)
     return frames, whole
 

@@ -10,11 +10,10 @@ from tempfile import TemporaryDirectory
 from graftseg.datasets import Input
 from graftseg.datasets.predictions import PREVIEWS, PROBABILITIES, REPLACED
 from graftseg.inference.result import Result
-from graftseg.outputs.identity import digest
 from graftseg.outputs.manifest import MANIFEST
 from graftseg.outputs.volumes import VOLUMES
 from graftseg.runtime.errors import DataError, GraftsegError
-from graftseg.runtime.files import PARTIAL, file_sha256, write_atomically
+from graftseg.runtime.files import PARTIAL, digest, file_sha256, write_atomically
 from graftseg.scans import Scan, is_scan_name, label_suffix, write_labels
 from graftseg.scans.writing import FORMAT_ENDINGS, check_writable, write_probabilities
 

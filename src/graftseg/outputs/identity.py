@@ -1,12 +1,11 @@
 """Recognising an input across runs, by its content and by its location."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from functools import cached_property
 
 from graftseg.datasets import Input
-from graftseg.runtime.files import file_sha256
+from graftseg.runtime.files import digest, file_sha256
 from graftseg.scans import Series, files_of, path_of
 
 
@@ -51,8 +50,3 @@ class Identity:
             "input_sha256": self.input_sha256,
             "location_sha256": self.location_sha256,
         }
-
-
-def digest(value: object) -> str:
-    """Return the SHA-256 of a value's `ascii` form."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graftseg.labels.hierarchy import ancestors, nearest_among
+from graftseg.labels.hierarchy import ancestors, containers, nearest_among
 from graftseg.labels.maps import LabelMap
 from graftseg.postprocessing.segmentation import Segmentation
 
@@ -32,9 +32,7 @@ def join(
         lookup = np.array([0, *(values[name] if name else 0 for name in kept)], joined.dtype)
         nested = {}
         for name in sorted(own, key=lambda name: len(ancestors(name, parents))):
-            around = ancestors(name, parents)
-            around += [host for each in (name, *around) for host in hosts.get(each, ())]
-            if outer := [values[other] for other in around if other in values]:
+            if outer := [values[other] for other in containers(name, parents, hosts) if other in values]:
                 nested[values[name]] = outer
         for slab in (slab for slab in slabs if segmentation.indices[slab].any()):
             labels, target = lookup.take(segmentation.indices[slab]), joined[slab]

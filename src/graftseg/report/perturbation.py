@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional as F
 
+from graftseg.inference.test_time_augmentation import resized_maps
 from graftseg.networks.cache import ModelCache
 from graftseg.networks.contract import STRIDE
 from graftseg.networks.segmenter import Segmenter
@@ -33,25 +33,21 @@ class _PerturbedNetwork:
     network: Segmenter
 
     def __call__(self, images: Tensor, coordinates: Tensor) -> Tensor:
-        return _resized(self.network(_perturbed(images), _enlarged(coordinates)), *images.shape[-2:])
+        return resized_maps(self.network(_perturbed(images), _enlarged(coordinates)), images.shape[-2:])
 
     def encode(self, images: Tensor, coordinates: Tensor) -> list[Tensor]:
         return self.network.encode(_perturbed(images), _enlarged(coordinates))
 
     def decode(self, images: Tensor, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         logits, features = self.network.decode(_perturbed(images), maps)
-        return _resized(logits, *images.shape[-2:]), features
+        return resized_maps(logits, images.shape[-2:]), features
 
 
 def _perturbed(images: Tensor) -> Tensor:
     flatter = with_less_contrast(images, images.amin((2, 3), keepdim=True))
-    return _resized(flatter, *(side + STRIDE for side in images.shape[2:]))
+    return resized_maps(flatter, tuple(side + STRIDE for side in images.shape[2:]))
 
 
 def _enlarged(coordinates: Tensor) -> Tensor:
-    return _resized(coordinates.movedim(-1, 1), *(side + 1 for side in coordinates.shape[1:3])).movedim(1, -1)
-
-
-def _resized(maps: Tensor, *size: int) -> Tensor:
-    resized: Tensor = F.interpolate(maps.flatten(1, -3), size, mode="bilinear")
-    return resized.reshape(*maps.shape[:-2], *size)
+    size = tuple(side + 1 for side in coordinates.shape[1:3])
+    return resized_maps(coordinates.movedim(-1, 1), size).movedim(1, -1)

@@ -57,3 +57,8 @@ def replace_content(content: bytes, path: Path, partial: Path) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def digest(value: object) -> str:
+    """Return the SHA-256 of a value's `ascii` form."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -1,6 +1,5 @@
 """Saving and resuming a training run. A checkpoint holds weights and no pixels, and lies outside the model."""
 
-import hashlib
 import io
 import math
 import os
@@ -19,7 +18,7 @@ from graftseg.config.budget import Budget
 from graftseg.config.plan import Plan
 from graftseg.networks.cache import ModelCache
 from graftseg.runtime.errors import TrainingError
-from graftseg.runtime.files import PARTIAL, replace_content
+from graftseg.runtime.files import PARTIAL, digest, replace_content
 from graftseg.runtime.progress import Progress
 from graftseg.training.objective import Objective
 from graftseg.training.optimizers import Optimizer
@@ -35,8 +34,8 @@ class Checkpoint:
     def __init__(self, name: str, job: object, cache: ModelCache, progress: Progress) -> None:
         """`job` is all that determines the result, besides the model and the device. Its `repr` must show all of it."""
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self._path = home / "graftseg" / f"{_digest((cache.model.folder.resolve(), name))[:32]}.pt"
-        self._job = _digest((job, version("graftseg"), cache.model.manifest, cache.compute.device))
+        self._path = home / "graftseg" / f"{digest((cache.model.folder.resolve(), name))[:32]}.pt"
+        self._job = digest((job, version("graftseg"), cache.model.manifest, cache.compute.device))
         self._progress = replace(progress, callback=None)  # a distributed run pickles the checkpoint
         self.saved: dict[str, Any] = {}
         with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # then training starts afresh
@@ -115,7 +114,3 @@ class Checkpoint:
         for path in (self._path, self._path.with_suffix(PARTIAL)):
             with suppress(OSError):
                 path.unlink()
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
