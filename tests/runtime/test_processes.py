@@ -11,7 +11,7 @@ from variants import derive, write_livers
 
 from graftseg import Model
 from graftseg.cli import main
-from graftseg.outputs.locking import locked
+from graftseg.outputs.batch import locked
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-4"
 STEPS = 70

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import graftseg
 from graftseg import GraftsegError, Model
-from graftseg.cli import cards, printing
+from graftseg.cli import printing
 from graftseg.runtime.processes import ProcessGroup
 from graftseg.store.folder import is_model
 
@@ -224,7 +224,7 @@ def export(
     licence: Annotated[str | None, Option(help="The terms to state on its model card.")] = None,
 ) -> None:
     """Write one expert to a file. It holds no scan."""
-    cards.exported(Model(model).export(expert, out, format=form, licence=licence), out)
+    printing.exported(Model(model).export(expert, out, format=form, licence=licence), out)
 
 
 @app.command("import")
@@ -235,13 +235,13 @@ def import_expert(
     extends: Extends = None,
 ) -> None:
     """Add an exported expert. The first one creates the model."""
-    cards.imported(Model(model).import_expert(file, name=name, extends=extends))
+    printing.imported(Model(model).import_expert(file, name=name, extends=extends))
 
 
 @app.command()
 def forget(model: ModelFolder, expert: Annotated[str, Argument(metavar="E", help="The expert's name.")]) -> None:
     """Remove an expert, unless others depend on it."""
-    cards.forgotten(Model(model).forget(expert))
+    printing.forgotten(Model(model).forget(expert))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Predicting for files and folders: one output for each scan, and a manifest of them all."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -10,8 +10,7 @@ from graftseg.datasets import Input, find_inputs, read_each
 from graftseg.inference.predictor import Predictor
 from graftseg.outputs.corrections import remeasured
 from graftseg.outputs.files import Outputs
-from graftseg.outputs.locking import locked
-from graftseg.outputs.manifest import MANIFEST, Outcome
+from graftseg.outputs.manifest import MANIFEST, Outcome, writing_to
 from graftseg.outputs.naming import Task, name_outputs
 from graftseg.outputs.state import BatchState
 from graftseg.outputs.volumes import VOLUMES, measure_volumes
@@ -20,6 +19,7 @@ from graftseg.runtime.errors import DataError, GraftsegError, as_data_error
 from graftseg.runtime.files import digest
 from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan, files_of, read_scan
+from graftseg.store.lock import FolderLock
 
 
 def predict_files(predictor: Predictor, paths: Sequence[Path], outputs: Outputs, progress: Progress) -> list[Outcome]:
@@ -208,3 +208,13 @@ def _predicted(predictor: Predictor, item: Input, scan: Scan, fingerprint: str |
     if kept := [name for name in asked if name not in extras]:
         written["message"] = f"Kept {' and '.join(kept)}, which somebody has changed. It may show another mask."
     return outcome.replace(**written)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create the output folder and hold its lock. A run that writes nothing leaves no folder behind."""
+    busy = GraftsegError(f"{folder}: another `predict` is writing here. Wait for it to end, or choose another --out.")
+    with closing(FolderLock(folder / ".manifest.lock", busy)) as lock:
+        with writing_to(folder):
+            lock.acquire()
+        yield

@@ -15,9 +15,8 @@ from graftseg.scans.formats import (
     stem,
 )
 from graftseg.scans.geometry import Geometry
-from graftseg.scans.in_memory import scan_of_image
 from graftseg.scans.raster import NativeGrid, Raster
-from graftseg.scans.reading import read_scan
+from graftseg.scans.reading import read_scan, scan_of_image
 from graftseg.scans.scan import Scan
 from graftseg.scans.segments import Segment
 from graftseg.scans.writing import label_suffix, write_labels, write_segments
