@@ -17,6 +17,7 @@ from graftseg.routing.router import Match, match_all
 from graftseg.runtime.errors import GraftsegError
 from graftseg.scans import Scan
 from graftseg.store.records import Backbone, Expert
+from graftseg.training.hierarchy import HierarchyBuilder
 from graftseg.training.job import Job
 from graftseg.training.preparation import fingerprint
 from graftseg.transforms.preprocessing import incompatibility
@@ -31,6 +32,8 @@ class Admission:
     matches: Sequence[Sequence[Match]]
     """Each sampled scan's match with every earlier expert."""
     placement: Placement
+    hierarchy: HierarchyBuilder
+    """It finds how the new structures nest in the family's, from the cases that later stages show it."""
     backbone: Backbone
     calibration: Calibration
     stacks_on: tuple[str, ...]
@@ -68,4 +71,5 @@ def admit(job: Job) -> Admission:
     stacks_on = start.stacks_on if start else stack_for(cache.model, without_paths(recipe), backbone, placement.family)
     initial = start or (cache.model.expert(stacks_on[-1]) if recipe.gate and stacks_on else None)
     replaces = joined if placement.relatives else start
-    return Admission(fingerprints, matches, placement, backbone, calibration, stacks_on, initial, replaces)
+    hierarchy = HierarchyBuilder(job, placement)
+    return Admission(fingerprints, matches, placement, hierarchy, backbone, calibration, stacks_on, initial, replaces)

@@ -20,7 +20,6 @@ from graftseg.store.writing import Writer
 from graftseg.training.adaptation.method import DomainAdaptation
 from graftseg.training.admission import Admission, admit
 from graftseg.training.fitting import Fitted, TrainingConfig
-from graftseg.training.hierarchy import HierarchyBuilder
 from graftseg.training.job import Job, Request, open_job
 from graftseg.training.method import Validated
 from graftseg.training.supervised import SupervisedLearning
@@ -32,16 +31,15 @@ def train_expert(request: Request, cache: ModelCache, writer: Writer, progress: 
     job = open_job(request, cache, writer, progress)  # find the cases
     with job.checkpoint.kept_if_interrupted(), ExitStack() as stack:
         admission = admit(job)  # fingerprint a few of them, and choose the family
-        hierarchy = HierarchyBuilder(job, admission.placement)
-        data = plan_and_prepare(job, admission, hierarchy, stack)  # make the plan, and cache all cases
+        data = plan_and_prepare(job, admission, stack)  # make the plan, and cache all cases
         config = _configure(job, admission, data)
-        method = (DomainAdaptation if data.unlabelled else SupervisedLearning)(job, config, data, hierarchy)
+        method = (DomainAdaptation if data.unlabelled else SupervisedLearning)(job, config, data, admission.hierarchy)
         fitted = method.fit()
         validated = method.validate(fitted)
-        for note in hierarchy.notes(validated.parents):
+        for note in admission.hierarchy.notes(validated.parents):
             progress.say(note)
         acceptance = _calibrate(job, admission, data.plan)
-        expert = _record(job, admission, data, fitted, validated, acceptance, hierarchy.hosts())
+        expert = _record(job, admission, data, fitted, validated, acceptance)
         progress.stop_if_cancelled()
         writer.commit(expert)
     return expert
@@ -51,8 +49,7 @@ def dry_run(request: Request, cache: ModelCache, writer: Writer, progress: Progr
     """Run the pipeline as far as the plan. Return every key of the plan and the recipe, with its value."""
     job = open_job(request, cache, writer, progress)
     with ExitStack() as stack:
-        admission = admit(job)
-        plan = plan_and_prepare(job, admission, HierarchyBuilder(job, admission.placement), stack).plan
+        plan = plan_and_prepare(job, admit(job), stack).plan
     return {
         key: value
         for each in (plan, job.recipe)
@@ -83,13 +80,7 @@ def _calibrate(job: Job, admission: Admission, plan: Plan) -> Acceptance:
 
 
 def _record(
-    job: Job,
-    admission: Admission,
-    data: TrainingData,
-    fitted: Fitted,
-    validated: Validated,
-    acceptance: Acceptance,
-    hosts: dict[str, tuple[str, ...]],
+    job: Job, admission: Admission, data: TrainingData, fitted: Fitted, validated: Validated, acceptance: Acceptance
 ) -> Expert:
     """Stage the new expert's tensors, and return its record."""
     return Expert(
@@ -101,7 +92,7 @@ def _record(
         structures=tuple(head for head in data.heads if not head.is_auxiliary),
         auxiliaries=tuple(head for head in data.heads if head.is_auxiliary),
         parents=validated.parents,
-        hosts=hosts,
+        hosts=admission.hierarchy.hosts(),
         recipe=without_paths(job.recipe),
         plan=data.plan,
         backbone=admission.backbone,

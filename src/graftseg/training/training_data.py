@@ -27,7 +27,6 @@ from graftseg.training.admission import Admission
 from graftseg.training.auxiliary_labels import AuxiliaryLabels
 from graftseg.training.cases import LabelledCases
 from graftseg.training.heads import describe_heads, with_more_cleanup
-from graftseg.training.hierarchy import HierarchyBuilder
 from graftseg.training.job import Job
 from graftseg.training.preparation import Prepared, fingerprint, prepare
 from graftseg.transforms.label_codes import EncodedLabels
@@ -47,9 +46,9 @@ class TrainingData:
     lesions: Sequence[Lesion] = ()
 
 
-def plan_and_prepare(job: Job, admission: Admission, hierarchy: HierarchyBuilder, stack: ExitStack) -> TrainingData:
+def plan_and_prepare(job: Job, admission: Admission, stack: ExitStack) -> TrainingData:
     """Make the plan, and read the cases into slice caches, which `stack` closes."""
-    steps = _Steps(job, admission, hierarchy, stack)
+    steps = _Steps(job, admission, stack)
     try:
         check_overrides(job.planning, admission.fingerprints, admission.initial, bool(job.labelled))
         if job.labelled and not job.unlabelled:
@@ -67,12 +66,12 @@ class _Steps:
 
     job: Job
     admission: Admission
-    hierarchy: HierarchyBuilder
     stack: ExitStack
 
     def for_learning(self, cases: LabelledCases) -> TrainingData:
         """Plan from the labelled cases and cache them. The family's predictions add nesting and auxiliary labels."""
-        job, admission, hierarchy, fingerprints = self.job, self.admission, self.hierarchy, self.admission.fingerprints
+        job, admission = self.job, self.admission
+        hierarchy, fingerprints = admission.hierarchy, admission.fingerprints
         names, settings = admission.placement.names, job.recipe.planning
         earlier, count = admission.initial.plan if admission.initial else None, len(cases.training_cases)
         plan = job.checkpoint.plan or make_plan(
@@ -116,7 +115,7 @@ class _Steps:
         plan = plan.replace(preprocessing=plan.preprocessing.replace(windows=windows))
 
         prepared = prepare(cases, self._cache(plan), len(names), budget, job.progress, None)
-        parents = self.hierarchy.parents(prepared.measured, {})
+        parents = admission.hierarchy.parents(prepared.measured, {})
         heads = describe_heads(job, admission.placement, (), prepared, parents)
         plan = with_anatomy(plan, source, prepared.measured, names, parents, (), job.recipe, job.overrides)
         return TrainingData(plan, heads, parents, prepared)
@@ -129,7 +128,7 @@ class _Steps:
         names = {head.name for head in expert.heads}
         nesting = {inner: outer for inner, outer in expert.parents.items() if {inner, outer} <= names}
         plan = plan_from_expert(expert.plan, self.job.planning)
-        return TrainingData(plan, expert.heads, self.hierarchy.parents((), nesting))
+        return TrainingData(plan, expert.heads, self.admission.hierarchy.parents((), nesting))
 
     def with_target(self, data: TrainingData) -> TrainingData:
         """Change the source's plan to one for the unlabelled scans, and cache those."""
