@@ -375,7 +375,7 @@ class Model:
     def _train(self, request: Request, callback: ProgressCallback | None, cancel: threading.Event | None) -> Expert:
         from graftseg.store.writing import writing
         from graftseg.training.pipeline import train_expert
-        from graftseg.training.supervised_run import train_as_worker
+        from graftseg.training.supervised import train_as_worker
 
         if cancel and self._processes.size > 1:
             raise GraftsegError("A run under torchrun cannot be cancelled. Leave `cancel` out, and stop torchrun.")

@@ -26,12 +26,12 @@ import torch
 import graftseg
 from graftseg.cli import main
 from graftseg.outputs import batch as predicting
-from graftseg.training import supervised_run
+from graftseg.training import supervised
 from graftseg.transforms import sampling
 from graftseg.config.recipe_files import load_recipe
 from graftseg.training.losses.segmentation import segmentation_loss
 
-seen, fit, batch = {{"crops": []}}, supervised_run.fit, sampling.Sampler.batch
+seen, fit, batch = {{"crops": []}}, supervised.fit, sampling.Sampler.batch
 def fit_and_note(*arguments):
     fitted = fit(*arguments)
     seen["weights"] = [tensor.sum().item() for tensor in fitted.weights.values()]
@@ -40,7 +40,7 @@ def sample_and_note(*arguments):
     sampled = batch(*arguments)
     seen["crops"].append(sampled.images.sum((1, 2, 3)).tolist())
     return sampled
-supervised_run.fit, sampling.Sampler.batch = fit_and_note, sample_and_note
+supervised.fit, sampling.Sampler.batch = fit_and_note, sample_and_note
 predicting._outcome = mock.Mock(wraps=predicting._outcome)
 
 model = graftseg.Model("group", device="cpu", distributed=True)

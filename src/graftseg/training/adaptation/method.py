@@ -6,11 +6,11 @@ from functools import partial
 from graftseg.datasets import Case
 from graftseg.inference.segmenting import LoadedExpert
 from graftseg.networks.cycle import Cycle
-from graftseg.runtime.errors import DataError
+from graftseg.runtime.errors import DataError, TrainingError
 from graftseg.scans import Scan
+from graftseg.store.adaptation import Adaptation
 from graftseg.training.adaptation.channel_mapping import best_mapped_network
-from graftseg.training.adaptation.quality import QualityEstimator
-from graftseg.training.adaptation.verdict import accept_or_refuse
+from graftseg.training.adaptation.quality import QualityEstimator, QualityReport
 from graftseg.training.fitting import Fitted
 from graftseg.training.loop import fit
 from graftseg.training.method import Method, Validated
@@ -68,16 +68,39 @@ class DomainAdaptation(Method):
 
     def validate(self, fitted: Fitted) -> Validated:
         config, labelled, settings = self.config, self.data.labelled, self.config.recipe.adaptation
-        assert settings and self.data.unlabelled
+        assert settings
         entries = self._estimator.entries_in_time(config.budget, self._comparing_s)
         report = self._estimator.estimate(config.frozen(fitted.weights), entries, fitted.prototypes)
-        target_cases = len(self.data.unlabelled.training)
-        adaptation = accept_or_refuse(report, config.heads, settings, self.job.start, bool(labelled), target_cases)
+        adaptation = self._accept_or_refuse(report)
         if self.hierarchy.wants_more:
             self._compare_with_family(config.loaded(fitted.weights), settings.compared_cases)
         training = fitted.record(len(labelled.training) + len(labelled.rejoining) if labelled else 0)
         parents = self.hierarchy.parents((), self.data.parents)
         return Validated(training, report.prototypes, parents, adaptation=adaptation)
+
+    def _accept_or_refuse(self, report: QualityReport) -> Adaptation:
+        """Return the record of the adaptation. Raise `TrainingError` if its quality is too low to store it."""
+        settings, start = self.config.recipe.adaptation, self.job.start
+        assert settings and self.data.unlabelled
+        estimates = report.estimates([head for head in self.config.heads if not head.is_auxiliary])
+        adaptation = Adaptation(
+            started_from=start.name if start else None,
+            had_source=bool(self.data.labelled),
+            target_cases=len(self.data.unlabelled.training),
+            assessed_cases=len(report.cases),
+            estimates=estimates,
+            verdict="doubtful",
+        )
+        least = settings.quality.missed_share * settings.least_quality
+        missed = [name for name, each in estimates.items() if each.quality < least]
+        if adaptation.quality < settings.least_quality or 2 * len(missed) > len(estimates):
+            raise TrainingError(
+                f"The adaptation did not work, and nothing was stored. Its quality, estimated without labels, is "
+                f"{adaptation.quality:.2f}, where {settings.least_quality:g} is needed"
+                + (f", and {', '.join(missed)} could not be found reliably" if missed else "")
+                + ". Check that the scans show the structures whole, at their true spacing, or give more --minutes."
+            )
+        return adaptation if adaptation.doubtful else adaptation.replace(verdict="plausible")
 
     def _compare_with_family(self, expert: LoadedExpert, most_cases: int) -> None:
         """Find how the new structures nest in the family's. With no target labels, only predictions can show it."""
