@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -49,13 +50,14 @@ def test_a_stored_cycle_predicts_the_mean_of_both_generators(spec):
 
 
 def test_one_step_reaches_every_weight_trains_the_discriminators_and_fills_both_dictionaries(spec):
-    recipe, network = load_recipe("cycle-prototypes"), trained(Cycle, spec)
+    recipe = load_recipe("cycle-prototypes")
+    adapting = spec.recipe.replace(adaptation=recipe.adaptation, schedule=recipe.schedule)
+    network = trained(Cycle, replace(spec, recipe=adapting))
 
     def next_batch():
         return Batch(torch.randn(2, 3, 32, 32), COORDINATES, torch.rand(2, 2, 32, 32).round(), torch.ones(2, 2, 32, 32))
 
-    settings = recipe.adaptation.cycle, recipe.adaptation.prototypes, recipe.schedule
-    objective = CyclePrototypes(network, recipe.objective, CPU, *settings, next_batch, next_batch)
+    objective = CyclePrototypes(network, recipe.objective, CPU, next_batch, next_batch)
     before = [judge[0].weight.clone() for judge in objective.discriminators]
     objective.loss(0.5).backward()
     assert all(weight.grad.any() for weight in network.parameters() if weight.requires_grad)

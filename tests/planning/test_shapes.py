@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from graftseg.config.planning import NestingRules
+from graftseg.config.planning import NestingRules, PlanningSettings
 from graftseg.datasets import Labels, Structure
 from graftseg.planning.nesting import enclosing
 from graftseg.planning.shapes import is_single_component, measure
 from graftseg.transforms.label_codes import EncodedLabels
 
+SETTINGS = PlanningSettings()
 STRUCTURES = [Structure(name, value, frozenset({value})) for value, name in ((5, "a"), (900, "b"))]
 
 
@@ -33,15 +34,15 @@ def test_the_main_box_is_that_of_the_largest_component():
 def test_a_structure_that_sometimes_scatters_is_never_cleaned_up():
     connected = _shapes((5, np.s_[2:8, 2:8, 2:8]))[0]
     scattered = _shapes((5, np.s_[2:8, 2:8, 2:8]), (5, np.s_[12:15, 12:15, 12:15]))[0]
-    assert is_single_component([connected] * 9 + [None])
-    assert not is_single_component([connected] * 19 + [scattered])
-    assert not is_single_component([connected] * 5)
+    assert is_single_component([connected] * 9 + [None], SETTINGS)
+    assert not is_single_component([connected] * 19 + [scattered], SETTINGS)
+    assert not is_single_component([connected] * 5, SETTINGS)
 
 
 def test_a_lesion_needs_many_cases_to_count_as_single():
     lesions = [_shapes((5, np.s_[2:stop, 2:stop, 2:stop]))[0] for stop in (4, 8, 16)]
-    assert not is_single_component(lesions * 10)
-    assert is_single_component(lesions * 20)
+    assert not is_single_component(lesions * 10, SETTINGS)
+    assert is_single_component(lesions * 20, SETTINGS)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import pytest
 import torch
 from transforms.organs import NAMES, PLAN, PREPROCESSING, organ_cases
 
+from graftseg.config.planning import PlanningSettings
 from graftseg.planning.lesions import find_lesions
 
 
 @pytest.mark.parametrize("slab", [False, True])
 def test_a_synthetic_lesion_has_the_real_contrast_and_stays_in_its_organ(slab):
-    (lesion,) = find_lesions(*organ_cases(), NAMES, {"spot": "organ"})
+    (lesion,) = find_lesions(*organ_cases(), NAMES, {"spot": "organ"}, PlanningSettings())
     plan = PLAN.replace(preprocessing=PREPROCESSING.replace(slab=slab))
     rng, contrasts = np.random.default_rng(0), []
     for _ in range(20):

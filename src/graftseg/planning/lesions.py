@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graftseg.config.planning import DEFAULT_PLANNING, PlanningSettings
+from graftseg.config.planning import PlanningSettings
 from graftseg.labels.hierarchy import indices_within
 from graftseg.planning.shapes import Measured, annotated_shapes, is_organ
 from graftseg.transforms.lesion_synthesis import Lesion
@@ -16,7 +16,7 @@ def find_lesions(
     measured: Sequence[Measured],
     names: Sequence[str],
     parents: Mapping[str, str],
-    settings: PlanningSettings = DEFAULT_PLANNING,
+    settings: PlanningSettings,
 ) -> list[Lesion]:
     """Find the structures that lie in an organ, are often absent or vary widely in size, and are mostly visible."""
     rules, lesions = settings.lesions, []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graftseg.config.plan import Plan
-from graftseg.config.planning import DEFAULT_PLANNING, PlanningSettings
+from graftseg.config.planning import PlanningSettings
 from graftseg.config.prediction import RegionOfInterest
 from graftseg.labels.hierarchy import depths
 from graftseg.networks.contract import STRIDE
@@ -19,7 +19,7 @@ def plan_roi(
     plan: Plan,
     axis: int,
     has_lesions: bool,
-    settings: PlanningSettings = DEFAULT_PLANNING,
+    settings: PlanningSettings,
 ) -> RegionOfInterest | None:
     """Plan the coarse pass over slices across `axis`. Return None if whole scans are to be segmented."""
     rules, pixel_mm = settings.roi, plan.preprocessing.pixel_mm

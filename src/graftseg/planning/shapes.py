@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graftseg.config.planning import DEFAULT_PLANNING, PlanningSettings
+from graftseg.config.planning import PlanningSettings
 from graftseg.labels.boxes import Box, box_around, boxes
 from graftseg.labels.components import connected_components
 from graftseg.scans import Geometry
@@ -143,7 +143,7 @@ def is_organ(shapes: Sequence[Shape | None], settings: PlanningSettings) -> bool
     return has_enough and is_expected(shapes) and bool(np.log(sizes).std() < ORGAN_SCATTER)
 
 
-def is_single_component(shapes: Sequence[Shape | None], settings: PlanningSettings = DEFAULT_PLANNING) -> bool:
+def is_single_component(shapes: Sequence[Shape | None], settings: PlanningSettings) -> bool:
     """Return whether a structure is connected in nearly every case that has it.
 
     A few cases can show that of an organ. Any other structure needs many, since it could be a lesion of which these
@@ -163,9 +163,7 @@ def _connected_cases(shapes: Sequence[Shape | None], settings: PlanningSettings)
     return sum(1 for shape in shapes if shape and shape.largest_share >= settings.structures.connected_share)
 
 
-def keeps_together(
-    cases: Sequence[Measured], outer: int, nested: Iterable[int], settings: PlanningSettings = DEFAULT_PLANNING
-) -> bool:
+def keeps_together(cases: Sequence[Measured], outer: int, nested: Iterable[int], settings: PlanningSettings) -> bool:
     """Return whether the `nested` structures always lie at the largest component of `outer`.
 
     If they do not, cleaning up `outer` would remove them. An attached lesion extends beyond it by its own size at most.

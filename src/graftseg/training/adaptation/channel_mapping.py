@@ -14,17 +14,14 @@ from graftseg.transforms.sampling import Sampler
 
 
 def best_mapped_network(
-    config: TrainingConfig,
-    prototypes: Tensor | None,
-    target: Sampler,
-    estimator: QualityEstimator,
-    settings: ChannelMappingSettings,
+    config: TrainingConfig, prototypes: Tensor | None, target: Sampler, estimator: QualityEstimator
 ) -> Segmenter:
     """Return the initial expert's network with the channel mapping whose masks best fit its priors and `prototypes`.
 
     Each mapping is tried with the target's batch-norm statistics, and the first one with the source's too.
     """
-    assert config.initial
+    assert config.initial and config.recipe.adaptation
+    settings = config.recipe.adaptation.channel_mapping
     is_late = config.budget.deadline(settings.time_share)
     batches = [target.batch(settings.norm_crops).to(config.compute.device) for _ in range(settings.norm_batches)]
     count = max(settings.most_slices // estimator.entries[0].slicing.count, settings.least_cases)

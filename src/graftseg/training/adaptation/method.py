@@ -46,17 +46,15 @@ class DomainAdaptation(Method):
             network = config.trainable()
         else:
             plain = sampler_of(target.less_randomised(0))
-            network = best_mapped_network(config, prototypes, plain, self._estimator, settings.channel_mapping)
+            network = best_mapped_network(config, prototypes, plain, self._estimator)
 
         objective: Objective
         shared = config.recipe.objective, config.compute
         if isinstance(network, Cycle):
-            assert settings.cycle and source
+            assert source
             network.copy_to_source()
             batches = sampler_of(source).batch, sampler_of(target).batch
-            objective = CyclePrototypes(
-                network, *shared, settings.cycle, settings.prototypes, config.recipe.schedule, *batches
-            )
+            objective = CyclePrototypes(network, *shared, *batches)
         else:
             teacher, sampler = Teacher(target, predictor, settings, config), sampler_of(source) if source else None
             objective = SelfTraining(network, *shared, settings, sampler, teacher, sampler_of, prototypes)

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graftseg.config.adaptation import CycleSettings, PrototypeSettings
-from graftseg.config.training import Schedule
 from graftseg.networks.cycle import Cycle, patch_discriminator
 from graftseg.networks.seeding import Seeded
 from graftseg.training.losses.adversarial import discriminator_loss, least_squares
@@ -28,24 +26,23 @@ class CyclePrototypes(Objective):
     """
 
     network: Cycle
-    cycle: CycleSettings
-    prototypes: PrototypeSettings
-    schedule: Schedule
     sample_source: Callable[[], Batch]
     sample_target: Callable[[], Batch]
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        spec = self.network.spec
+        spec, settings = self.network.spec, self.network.spec.recipe.adaptation
+        assert settings and settings.cycle
+        self.cycle = settings.cycle
         widths = (spec.plan.preprocessing.planes,) * 2 + (spec.heads,) * 2
         with Seeded():
             self.discriminators = nn.ModuleList(map(patch_discriminator, widths))
         self.b_s, self.b_t = (
-            PrototypeLoss(self.prototypes, spec.heads, spec.recipe.decoder.widths[0]) for _ in range(2)
+            PrototypeLoss(settings.prototypes, spec.heads, spec.recipe.decoder.widths[0]) for _ in range(2)
         )
         self.checkpointed.update({"discriminators": self.discriminators, "b_s": self.b_s, "b_t": self.b_t})
         self.checkpointed.to(self.compute.device)
-        schedule = self.schedule.replace(learning_rate=self.cycle.discriminator_rate)
+        schedule = spec.recipe.schedule.replace(learning_rate=self.cycle.discriminator_rate)
         self._optimizer = Optimizer(self.discriminators, schedule)
 
     def loss(self, done: float) -> Tensor:
