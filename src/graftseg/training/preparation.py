@@ -1,7 +1,7 @@
 """The two passes over the cases before training: a few for the fingerprint, and then all into the slice cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -60,6 +60,7 @@ def prepare(
     cases: Cases,
     cache: SliceCache,
     heads: int,
+    fingerprints: Sequence[Fingerprint],
     budget: Budget,
     progress: Progress,
     calibration: Calibration | None,
@@ -68,11 +69,13 @@ def prepare(
     """Cache every case, or as many as leave most of the budget for training.
 
     A case without labels is cached with all of its `heads` unknown. Any `calibration` is shown the training scans.
+    A case is not measured again if one of the `fingerprints` has a shape for each of the heads.
     """
     prepared, settings, rng = Prepared(cache), cases.settings, np.random.default_rng(0)
     is_labelled, total = isinstance(cases, LabelledCases), len(cases.cases)
     per_case = settings.synthetic_images / (1 + settings.second_lesion_share) / total
     rounds, is_late = min(math.ceil(per_case), settings.synthetic_rounds), budget.deadline(settings.reading_share)
+    known = {each.case: each for each in fingerprints if len(each.shapes) == heads}
     read: set[Case] = set()
 
     def add_synthetic(case: Case, scan: Scan, labels: EncodedLabels) -> None:
@@ -98,7 +101,7 @@ def prepare(
             for _ in range(rounds if len(prepared.synthetic) < settings.synthetic_images else 0):
                 add_synthetic(case, scan, labels)
         if is_trained_on and entry.foreground and len(prepared.measured) < settings.measured_cases:
-            shapes = measure(labels, scan.geometry.spacing_mm)
+            shapes = known[case].shapes if case in known else measure(labels, scan.geometry.spacing_mm)
             prepared.measured.append(Measured(scan.geometry, shapes, labels.annotated))
         read.add(case)
         update(len(read) / total, f"{len(read)} of {total} {noun}")

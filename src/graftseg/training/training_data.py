@@ -89,8 +89,8 @@ class _Steps:
                 hierarchy.add(case, scan, labels)
             return auxiliary.add(case, scan, labels, is_wanted=cases.is_trained_on(case))
 
-        budget, calibration = job.request.budget, admission.calibration
-        prepared = prepare(cases, self._cache(plan), len(names), budget, job.progress, calibration, add_labels)
+        cache, budget, calibration = self._cache(plan), job.request.budget, admission.calibration
+        prepared = prepare(cases, cache, len(names), fingerprints, budget, job.progress, calibration, add_labels)
 
         parents = hierarchy.parents(prepared.measured, auxiliary.parents)
         heads = describe_heads(job, admission.placement, auxiliary.structures, prepared, parents)
@@ -114,7 +114,7 @@ class _Steps:
         windows = source_windows(intensity_windows(source, channel_names, context.settings), target, context)
         plan = plan.replace(preprocessing=plan.preprocessing.replace(windows=windows))
 
-        prepared = prepare(cases, self._cache(plan), len(names), budget, job.progress, None)
+        prepared = prepare(cases, self._cache(plan), len(names), source, budget, job.progress, None)
         parents = admission.hierarchy.parents(prepared.measured, {})
         heads = describe_heads(job, admission.placement, (), prepared, parents)
         plan = with_anatomy(plan, source, prepared.measured, names, parents, (), job.recipe, job.overrides)
@@ -139,7 +139,7 @@ class _Steps:
         plan = job.checkpoint.plan or final_plan(plan, heads, job.planning)
         self._announce(plan)
         cache, budget = self._cache(plan), job.request.budget
-        unlabelled = prepare(job.served, cache, len(heads), budget, job.progress, admission.calibration)
+        unlabelled = prepare(job.served, cache, len(heads), (), budget, job.progress, admission.calibration)
         return replace(data, plan=plan, heads=heads, unlabelled=unlabelled)
 
     def _cache(self, plan: Plan) -> SliceCache:
