@@ -402,9 +402,8 @@ class Model:
         from graftseg.networks.cache import ModelCache
 
         with ExitStack() as stack:
-            model = model or stack.enter_context(
-                open_for_reading(self.folder, self._cache.model if self._cache else None)
-            )
+            earlier = self._cache.model if self._cache else None
+            model = model or stack.enter_context(open_for_reading(self.folder, earlier))
             with self._lock:
                 self._cache = (self._cache or ModelCache(model, self._compute)).of(replace(model, held={}))
                 cache = self._cache.of(model)

@@ -76,10 +76,8 @@ class Result:
         Args:
             name: The structure's name.
         """
-        probabilities: NDArray[np.float32] = self.scan.to_native(self.probability_bytes(name)) / np.float32(
-            PROBABILITY_SCALE
-        )
-        return probabilities
+        levels = self.scan.to_native(self.probability_bytes(name))
+        return np.divide(levels, PROBABILITY_SCALE, dtype=np.float32)
 
     def probability_bytes(self, name: str) -> NDArray[np.uint8]:
         """Return one structure's probabilities as bytes from 0 to 255, shaped like `voxels`.

@@ -33,16 +33,14 @@ def review_reasons(name: str, expert: Expert, segmentation: Segmentation) -> Ite
         # In a part of a scan, organs are missing or small for a good reason.
         is_partial = any(measurements[each].is_truncated(usual_mm) for each in organs if each in measurements)
         if measurement is None:
-            is_implausible = (
-                not is_partial and bool(measurements) and organs[name].presence > settings.expected_presence
-            )
+            is_expected = organs[name].presence > settings.expected_presence
+            is_implausible = is_expected and not is_partial and bool(measurements)
         else:
             is_small = measurement.size_score < -settings.size_deviations and not measurement.touches.any()
+            is_large = measurement.size_score > settings.size_deviations
             is_misplaced = not is_partial and position_fits(measurements, organs)[name] < settings.least_position_fit
             is_uncertain = not (is_partial or measurement.is_confident)
             fits_poorly = is_uncertain and anatomical_fit(measurements, organs) < settings.least_anatomical_fit
-            is_implausible = (
-                is_small or measurement.size_score > settings.size_deviations or is_misplaced or fits_poorly
-            )
+            is_implausible = is_small or is_large or is_misplaced or fits_poorly
         if is_implausible:
             yield "implausible"

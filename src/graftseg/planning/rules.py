@@ -143,9 +143,8 @@ def with_anatomy(
     # Skip the backbone on alternate slices only if every structure spans several slices, as smoothing requires too.
     shares_slices = safe_smoothing_mm and inference.smoothing_mm and not recipe.gate
     sharing_mm = round(settings.slices.sharing_px * (preprocessing.pixel_mm or 0), 2) if shares_slices else 0.0
-    has_one_organ = len({lesion.organ for lesion in lesions}) == 1 and all(
-        lesion.has_annotated_organ for lesion in lesions
-    )
+    is_annotated = all(lesion.has_annotated_organ for lesion in lesions)
+    has_one_organ = len({lesion.organ for lesion in lesions}) == 1 and is_annotated
     organ = names[lesions[0].organ] if inference.roi and has_one_organ else None
     threshold = settings.lowered_threshold if inference.smoothing_mm and len(names) >= settings.many_structures else 0.5
     if recipe.gate:  # the newest expert's threshold is used for the earlier ones too

@@ -61,9 +61,8 @@ class Supports:
             slices = self._slices if without < 0 else self._slices[self.tensors["slice_patients"] != without]
             own = neighbour_distance(features.slices, slices, settings.neighbours)
         factor = self._penalty(metadata)
-        return Distance(
-            self, own * factor, neighbour_distance(features.pooled[None], pooled, settings.neighbours) * factor
-        )
+        by_pooled = neighbour_distance(features.pooled[None], pooled, settings.neighbours)
+        return Distance(self, own * factor, by_pooled * factor)
 
     def _penalty(self, metadata: ScanMetadata) -> float:
         """Return the factor, 1 or more, by which an unusual modality or size lengthens a scan's distance."""
@@ -82,10 +81,9 @@ class Supports:
 
     def scans(self) -> Iterator[tuple[Features, int]]:
         """Yield the features of each training scan, as routing would compute them, and the number of its patient."""
+        keeps_slices = self.settings.method == "neighbours"
         for index, (pooled, patient) in enumerate(zip(*self._scans, strict=True)):
-            slices = (
-                self._slices[self.tensors["slice_scans"] == index] if self.settings.method == "neighbours" else None
-            )
+            slices = self._slices[self.tensors["slice_scans"] == index] if keeps_slices else None
             yield Features(pooled, slices), int(patient)
 
     @cached_property

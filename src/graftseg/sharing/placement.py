@@ -46,18 +46,16 @@ def place_imported(
     for old_family in dict.fromkeys(expert.family for expert in new):
         group = [expert for expert in new if expert.family == old_family]
         asked = model.expert(extends) if extends and old_family == new[-1].family else None
-        relative = asked or next(
-            (existing[e.name] for e in imported if e.family == old_family and e.name in existing), None
-        )
+        present = (existing[e.name] for e in imported if e.family == old_family and e.name in existing)
+        relative = asked or next(present, None)
         if relative and (obstacle := _obstacle(group, model.family(relative.family))):
             refusal = f"'{names[group[-1].name]}' cannot join family '{relative.family}', since {obstacle}."
             if asked:
                 raise GraftsegError(f"{refusal} Leave --extends out, and it starts its own.")
             notes.append(refusal)
             relative = None
-        family, relatives = (
-            (relative.family, [*model.family(relative.family)]) if relative else (names[group[0].name], [])
-        )
+        family = relative.family if relative else names[group[0].name]
+        relatives = list(model.family(family)) if relative else []
         for expert in group:
             placed = renamed_for_family(expert, relatives).replace(
                 name=names[expert.name],

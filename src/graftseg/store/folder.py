@@ -87,9 +87,8 @@ def open_for_reading(folder: Path, earlier: Snapshot | None = None) -> Iterator[
             for file in {file for expert in model.experts for file in expert.files}:
                 with suppress(OSError, ValueError), regular(folder / file.path).open("rb") as opened:
                     held[file.path] = stack.enter_context(mmap.mmap(opened.fileno(), 0, **_READ_ONLY))
-            if (
-                Snapshot.open(folder, model).manifest == model.manifest
-            ):  # otherwise a writer changed the model meanwhile
+            # If the manifest differs now, a writer has changed the model meanwhile.
+            if Snapshot.open(folder, model).manifest == model.manifest:
                 yield replace(model, held=held)
                 return
 

@@ -7,12 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from graftseg.config.training import LossWeights
+from graftseg.networks.contract import NetworkSpec
 from graftseg.networks.segmenter import Segmenter
 from graftseg.runtime.devices import Compute
 from graftseg.training.losses.prototypes import Dictionary, class_masks, prototypes
 
-KEPT_PROTOTYPES = 16
-"""The number of prototypes of each class that an expert stores."""
+_KEPT_PROTOTYPES = 16  # of each class
+
+
+def new_prototype_bank(spec: NetworkSpec) -> Dictionary:
+    """Return an empty dictionary for the prototypes that an expert stores."""
+    return Dictionary(spec.heads + 1, _KEPT_PROTOTYPES, spec.recipe.decoder.widths[0])
 
 
 @dataclass
@@ -28,10 +33,7 @@ class Objective(ABC):
     compute: Compute
 
     def __post_init__(self) -> None:
-        spec = self.network.spec
-        self.prototype_bank = Dictionary(spec.heads + 1, KEPT_PROTOTYPES, spec.recipe.decoder.widths[0]).to(
-            self.compute.device
-        )
+        self.prototype_bank = new_prototype_bank(self.network.spec).to(self.compute.device)
         self.checkpointed = nn.ModuleDict({"memory": self.prototype_bank})
 
     @abstractmethod

@@ -16,6 +16,5 @@ class RunGenerator(np.random.Generator):
         """Sample from a standard normal distribution. A GPU does so itself, from a seed."""
         if device is None or device.type == "cpu":
             return torch.randn(shape, generator=self.tensors)
-        return torch.randn(
-            shape, generator=torch.Generator(device).manual_seed(int(self.integers(2**63))), device=device
-        )
+        generator = torch.Generator(device).manual_seed(int(self.integers(2**63)))
+        return torch.randn(shape, generator=generator, device=device)

@@ -31,11 +31,9 @@ def with_segment_names(
     named = []
     for case in cases:
         with collecting(problems):
-            named.append(
-                case
-                if case.has_given_names
-                else _with_label_per_segment(case, [names[each] for each in case.labels], wanted)
-            )
+            if not case.has_given_names:
+                case = _with_label_per_segment(case, [names[each] for each in case.labels], wanted)
+            named.append(case)
     return named
 
 

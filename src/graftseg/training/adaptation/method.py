@@ -56,7 +56,7 @@ class DomainAdaptation(Method):
             batches = sampler_of(source).batch, sampler_of(target).batch
             objective = CyclePrototypes(network, *shared, *batches)
         else:
-            teacher, sampler = Teacher(target, predictor, settings, config), sampler_of(source) if source else None
+            teacher, sampler = Teacher(target, predictor, config), sampler_of(source) if source else None
             objective = SelfTraining(network, *shared, settings, sampler, teacher, sampler_of, prototypes)
 
         estimating_s = self._estimator.reserve_s(network, config.budget)

@@ -18,8 +18,8 @@ from graftseg.networks.segmenter import Segmenter
 from graftseg.store.adaptation import QualityEstimates
 from graftseg.store.records import Structure
 from graftseg.training.adaptation.shapes import shape_fits
-from graftseg.training.losses.prototypes import Dictionary, class_masks
-from graftseg.training.objective import KEPT_PROTOTYPES
+from graftseg.training.losses.prototypes import class_masks
+from graftseg.training.objective import new_prototype_bank
 from graftseg.training.pseudo_labels.candidates import Component, find_candidates, select_components
 from graftseg.training.pseudo_labels.predictions import CachedScanPredictor, RawPrediction
 from graftseg.transforms.augmentation import with_less_contrast
@@ -103,8 +103,8 @@ class QualityEstimator:
 
         With `is_quick`, no perturbed copy of a scan is predicted, so the agreement is 1.
         """
-        predictor, spec = self._predictor, network.spec
-        latest = Dictionary(spec.heads + 1, KEPT_PROTOTYPES, spec.recipe.decoder.widths[0]).to(predictor.compute.device)
+        predictor = self._predictor
+        latest = new_prototype_bank(network.spec).to(predictor.compute.device)
         class_sums: list[Tensor] = []
 
         def forward_and_record(images: Tensor, coordinates: Tensor) -> Tensor:

@@ -52,9 +52,8 @@ def shape_fits(
 
 
 def _edge_fit(mask: Mask, slices: Tensor, perfect: float) -> float:
-    some = (
-        np.unique(np.quantile(np.flatnonzero(mask.any((1, 2))), _EDGE_QUANTILES, method="nearest")).astype(int).tolist()
-    )
+    occupied = np.flatnonzero(mask.any((1, 2)))
+    some = np.unique(np.quantile(occupied, _EDGE_QUANTILES, method="nearest")).astype(int).tolist()
     alignment = np.mean([edge_alignment(slices[z].float(), torch.from_numpy(mask[z, None]).float()) for z in some])
     return float(np.interp(alignment, (0.5, perfect), (0, 1)))  # a random outline has 0.5
 

@@ -37,9 +37,8 @@ class SelfTraining(Objective):
         dictionaries, settings, device = [self.prototype_bank], self.settings.prototypes, self.compute.device
         if settings.similarity or settings.contrast:
             classes, _, width = self.prototype_bank.entries.shape
-            self.checkpointed["prototyping"] = self._prototype_loss = PrototypeLoss(settings, classes - 1, width).to(
-                device
-            )
+            self._prototype_loss = PrototypeLoss(settings, classes - 1, width).to(device)
+            self.checkpointed["prototyping"] = self._prototype_loss
             dictionaries.append(self._prototype_loss.dictionary)
         if self.stored_prototypes is not None and not self.source:
             for dictionary in dictionaries:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from graftseg.config.adaptation import AdaptationSettings
 from graftseg.config.budget import Allowance
 from graftseg.networks.segmenter import Segmenter
 from graftseg.training.averaging import WeightAverage
@@ -18,10 +17,9 @@ from graftseg.transforms.slice_cache import Entry
 class Teacher:
     """It writes its pseudo-labels into the target's slice cache. The caller updates its `average`."""
 
-    def __init__(
-        self, target: Domain, predictor: CachedScanPredictor, settings: AdaptationSettings, config: TrainingConfig
-    ) -> None:
-        assert config.plan.self_training
+    def __init__(self, target: Domain, predictor: CachedScanPredictor, config: TrainingConfig) -> None:
+        settings = config.recipe.adaptation
+        assert settings and config.plan.self_training
         self.plan, self.average = config.plan.self_training, WeightAverage(settings.teacher.averaging_rate)
         self._target, self._predictor, self._settings, self._config = target, predictor, settings.teacher, config
         self._priors = [head.prior if settings.anatomy else None for head in config.heads]
