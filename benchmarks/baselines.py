@@ -27,7 +27,7 @@ from graftseg.store.writing import writing
 from graftseg.training.cases import LabelledCases
 from graftseg.training.job import Request
 from graftseg.training.losses.segmentation import segmentation_loss
-from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.objectives.supervised import SupervisedObjective
 from graftseg.training.pipeline import train_expert
 from graftseg.transforms.sampling import Batch
 
@@ -47,7 +47,7 @@ class Seen:
 
 
 @dataclass
-class FineTuning(Supervised):
+class FineTuning(SupervisedObjective):
     """Nothing holds them. `old` marks their heads, which get no loss, not even as background."""
 
     old: Tensor

@@ -21,7 +21,7 @@ from graftseg.runtime.progress import Progress
 from graftseg.store.folder import Snapshot
 from graftseg.store.writing import writing
 from graftseg.training.job import Request
-from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.objectives.supervised import SupervisedObjective
 from graftseg.training.pipeline import train_expert
 
 ORDERS = ["acdc isic", "acdc covid", "acdc isic covid", "acdc covid isic"]
@@ -58,7 +58,7 @@ def learned(order: tuple[str, ...], is_stacked: bool) -> Path:
         def objective(network, *others):
             if writer.model.experts and not is_stacked:
                 network.load(latest_updates(writer.model))
-            return Supervised(network, *others)
+            return SupervisedObjective(network, *others)
 
         data, budget = given.data / order[-1] / "train", Budget(None, given.steps, time.monotonic())
         recipe = STACKED if is_stacked else None

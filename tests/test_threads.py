@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from graftseg import CancelledError, Model
-from graftseg.inference.routes import Router
+from graftseg.inference.router import Router
 from graftseg.runtime.progress import Progress
 from graftseg.training import checkpoint
 

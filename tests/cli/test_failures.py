@@ -17,7 +17,7 @@ from scans.builders import save_itk, save_nifti
 
 from graftseg import DataError, Model
 from graftseg.cli import main, printing
-from graftseg.inference.routes import Router
+from graftseg.inference.router import Router
 from graftseg.outputs import batch
 from graftseg.outputs.files import Outputs
 from graftseg.runtime.errors import TRACEBACK

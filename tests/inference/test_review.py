@@ -15,7 +15,7 @@ from variants import ABDOMEN, voxels, write_abdomens
 
 from graftseg import Model
 from graftseg.demo.phantoms import mole, write_moles
-from graftseg.inference.orientation import AS_STORED, best_oriented
+from graftseg.inference.orientation import AS_STORED, segment_in_best_orientation
 from graftseg.inference.segmenting import InferenceOptions
 from graftseg.metrics import dice
 from graftseg.scans import read_scan
@@ -105,7 +105,9 @@ def test_more_usual_sizes_reorient_a_scan_only_if_the_network_is_as_confident(ab
         }
         return replace(found, measurements=changed)
 
-    orientation, _ = best_oriented(scan, AS_STORED, expert, SimpleNamespace(segment=segment), InferenceOptions())
+    orientation, _ = segment_in_best_orientation(
+        scan, AS_STORED, expert, SimpleNamespace(segment=segment), InferenceOptions()
+    )
     assert (orientation != AS_STORED) == is_reoriented
 
 

@@ -106,6 +106,6 @@ def test_swin_moe_refuses_what_it_cannot_do(small_swin, moles, hearts, tmp_path)
         model.learn(moles, name="mole", steps=1, recipe=small_swin)
     for text in ('[backbone]\nname = "swin"', '[decoder]\nkind = "unetr"'):
         (tmp_path / "odd.toml").write_text(text)
-        with pytest.raises(GraftsegError, match="'unetr' goes with a Swin"):
+        with pytest.raises(GraftsegError, match="'unetr' needs a Swin"):
             model.learn(hearts, name="heart", steps=1, recipe=tmp_path / "odd.toml")
     assert not model.folder.exists()

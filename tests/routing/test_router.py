@@ -95,7 +95,7 @@ def test_an_imported_family_takes_no_scan_from_an_earlier_one(model, new_hearts,
 
 def test_a_replacement_from_a_few_like_scans_succeeds_its_expert_on_all(model, hearts, new_hearts, capsys):
     second = Model(model.folder).learn(new_hearts, replaces="heart", steps=1)
-    assert second.name == "heart-2" and "succeeds it on all scans" in capsys.readouterr().err
+    assert second.name == "heart-2" and "takes over from it on all scans" in capsys.readouterr().err
     assert {model.predict(scan).experts for scan in hearts.glob("imagesTr/*")} == {("heart-2",)}
     third = model.learn(hearts, replaces="heart", steps=1)
     assert (third.name, third.replaces) == ("heart-3", "heart-2")

@@ -36,8 +36,8 @@ def test_the_validation_cases_of_a_given_split_are_never_trained_on(hearts, tmp_
     assert (len(sampled), training.cases, training.scored_cases, training.scored_step) == (7, 7, 3, None)
 
 
-def test_settings_decide_when_held_out_cases_rejoin_and_how_often_the_curve_is_recorded(moles, tmp_path):
-    settings = {"rejoin_between": "[0.5, 0.5]", "curve_points": 3, "steps_between_points": 0, "validation_crops": 1}
+def test_settings_decide_when_held_out_cases_join_the_training_and_how_often_the_curve_is_recorded(moles, tmp_path):
+    settings = {"join_between": "[0.5, 0.5]", "curve_points": 3, "steps_between_points": 0, "validation_crops": 1}
     training = Model(tmp_path / "m", quiet=True).learn(moles, name="mole", steps=6, settings=settings).training
     assert (training.scored_step, [point.step for point in training.curve]) == (3, [2, 4, 6])
 

@@ -14,7 +14,7 @@ from graftseg.scans import Scan
 from graftseg.training.losses.segmentation import segmentation_loss
 from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.randomness import RunGenerator
-from graftseg.transforms.resampling import resampled
+from graftseg.transforms.resampling import resample_and_augment
 from graftseg.transforms.sampling import Sampler
 from graftseg.transforms.slice_cache import SliceCache
 
@@ -68,10 +68,11 @@ def test_crops_made_all_at_once_are_those_made_one_by_one(device, padding_mode, 
         crops = [sampler._cut(*sampler._pick()) for _ in range(plan.batch)]
     crops = [replace(crop, intensity=replace(crop.intensity, noise=0)) for crop in crops]
     singly = zip(
-        *(resampled([crop], plan, padding_mode, torch.device("cpu"), RunGenerator(0)) for crop in crops), strict=True
+        *(resample_and_augment([crop], plan, padding_mode, torch.device("cpu"), RunGenerator(0)) for crop in crops),
+        strict=True,
     )
     for together, parts in zip(
-        resampled(crops, plan, padding_mode, torch.device(device), RunGenerator(0)), singly, strict=True
+        resample_and_augment(crops, plan, padding_mode, torch.device(device), RunGenerator(0)), singly, strict=True
     ):
         torch.testing.assert_close(together.cpu(), torch.cat(parts), atol=1e-3, rtol=0)
 

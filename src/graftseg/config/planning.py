@@ -199,6 +199,3 @@ class PlanningSettings(Frozen):
     """From this number of structures on, the decoder is deeper, and smoothed probabilities get `lowered_threshold`."""
     lowered_threshold: Annotated[float, Field(gt=0, lt=1)] = 0.4
     """The threshold for many smoothed structures. The small ones are under-segmented, and smoothing erodes them."""
-
-
-DEFAULT_PLANNING = PlanningSettings()

@@ -116,7 +116,7 @@ class TrainingSettings(Frozen):
     """The most held-out cases that are scored whole."""
     validation_share: Share = 0.03
     """The share of the time budget that is kept for scoring them."""
-    rejoin_between: tuple[PositiveFloat, PositiveFloat] = (0.3, 0.75)
+    join_between: tuple[PositiveFloat, PositiveFloat] = (0.3, 0.75)
     """Automatically held-out cases are scored between these shares of training, and then trained on."""
     averaging_share: Share = 0.05
     """Those cases are scored with a moving average of the weights, which begins this share of training earlier."""

@@ -66,7 +66,7 @@ def reoriented_samples(
                 yield each, each.apply(sample)
 
 
-def best_oriented(
+def segment_in_best_orientation(
     scan: Scan, orientation: Reorientation, expert: Expert, loaded: LoadedExpert, options: InferenceOptions
 ) -> tuple[Reorientation, Segmentation]:
     """Segment the scan in `orientation`, or in another if the organs then fit their priors clearly better.

@@ -7,11 +7,11 @@ from itertools import groupby
 import numpy as np
 
 from graftseg.config.overrides import Overrides
-from graftseg.inference.orientation import AS_STORED, Reorientation, best_oriented
+from graftseg.inference.orientation import AS_STORED, Reorientation, segment_in_best_orientation
 from graftseg.inference.refusal import refusal_message
 from graftseg.inference.result import Result
 from graftseg.inference.review import Review, review_reasons
-from graftseg.inference.routes import Route, Router
+from graftseg.inference.router import Route, Router
 from graftseg.inference.segmenting import InferenceOptions
 from graftseg.inference.shared_passes import forward_passes
 from graftseg.labels.hierarchy import nearest_among
@@ -103,11 +103,11 @@ class Predictor:
         return Result(
             "ok",
             scan,
-            maps[0] if len(maps) == 1 else np.stack(maps),
-            tuple(dict.fromkeys(expert.name for expert in owners.values())),
-            dict(sorted((value, name) for name, value in values.items())),
-            {inner: outer for inner in values if (outer := around.get(inner))},
-            distances,
+            voxels=maps[0] if len(maps) == 1 else np.stack(maps),
+            experts=tuple(dict.fromkeys(expert.name for expert in owners.values())),
+            labels=dict(sorted((value, name) for name, value in values.items())),
+            parents={inner: outer for inner in values if (outer := around.get(inner))},
+            distances=distances,
             hosts={inner: outers for inner, outers in hosts.items() if inner in values and values.keys() & outers},
             own_masks=StructureMasks(_by_structure(frames), parents, hosts),
             review=_review(route, orientation, owners, frames),
@@ -123,18 +123,21 @@ class Predictor:
         needed = forward_passes(list({expert.name: expert for expert in owners.values()}.values()), present)
         # The first pass that has organs decides the orientation for all.
         needed.sort(key=lambda group: not organ_priors(group.experts[0].heads, parents))
-        orientation, first = route.orientation, None
-        by_expert: dict[str, list[Segmentation]] = {}
+        orientation, by_expert = route.orientation, {}
         for group in needed:
-            loaded, found = group.load(route.owners, parents, self.cache), []
-            if first is None:
-                orientation, first = best_oriented(route.frames[0], orientation, group.experts[0], loaded, self.options)
-                found.append(first)
-            found += [loaded.segment(orientation.apply(frame), self.options) for frame in route.frames[len(found) :]]
+            loaded = group.load(route.owners, parents, self.cache)
+            if group is needed[0]:
+                lead = group.experts[0]
+                orientation, first = segment_in_best_orientation(
+                    route.frames[0], orientation, lead, loaded, self.options
+                )
+            else:
+                first = loaded.segment(orientation.apply(route.frames[0]), self.options)
+            found = [first, *(loaded.segment(orientation.apply(frame), self.options) for frame in route.frames[1:])]
             found = found if orientation == AS_STORED else [each.transformed(orientation.undo) for each in found]
             by_expert |= {expert.name: found for expert in group.experts}
-        frames = range(len(route.frames))
-        return orientation, [{name: by_expert[owner.name][index] for name, owner in owners.items()} for index in frames]
+        by_frame = zip(*(by_expert[owner.name] for owner in owners.values()), strict=True)
+        return orientation, [dict(zip(owners, segmentations, strict=True)) for segmentations in by_frame]
 
 
 def _by_structure(frames: Frames) -> dict[str, list[Segmentation]]:

@@ -1,11 +1,14 @@
 """Refusing a scan that no expert accepts.
 
-An expert accepts a scan within a certain distance of its supports. `routing/calibration.py` sets that distance, and
-`routing/router.py` compares a scan with it. If no expert accepts the scan, even in the other orientations that
-`routes.py` tries, its result has the status "unrecognized", no mask, and the message below.
+1. Each expert stores features of its training scans, its supports. `routing/calibration.py` sets the greatest distance
+   from them that the expert accepts.
+2. `Match.accepts`, in `routing/matching.py`, is true if the scan's distance is at most that. An expert that cannot read
+   the scan, such as one for 2D images given a volume, never accepts it.
+3. If no expert accepts the scan, `router.py` tries it in other orientations, or without a blank border.
+4. If none does even then, `Predictor.predict` returns the status "unrecognized", no mask, and the message below.
 """
 
-from graftseg.inference.routes import Route
+from graftseg.inference.router import Route
 from graftseg.scans.modality import looks_like_hounsfield
 from graftseg.transforms.preprocessing import incompatibility
 

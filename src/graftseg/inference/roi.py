@@ -19,7 +19,9 @@ from graftseg.postprocessing.steps import Grid, threshold
 from graftseg.store.records import Structure
 
 
-def find_roi(window: SlidingWindow, heads: Sequence[Structure], parents: Mapping[str, str]) -> Regions | None:
+def find_roi_and_normalise(
+    window: SlidingWindow, heads: Sequence[Structure], parents: Mapping[str, str]
+) -> Regions | None:
     """Find the region to segment, from a coarse pass over a few slices. None means the whole scan.
 
     If the plan names a normalising organ, its median is subtracted from the window's slices, in place.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from graftseg.config.plan import Plan
-from graftseg.inference.roi import find_roi
+from graftseg.inference.roi import find_roi_and_normalise
 from graftseg.inference.sliding_window import SlidingWindow
 from graftseg.inference.test_time_augmentation import tta_transforms
 from graftseg.inference.tiling import Network
@@ -64,8 +64,8 @@ class LoadedExpert:
         slicing = Slicing.of(scan, plan.preprocessing)
         slices = normalised(scan, plan.preprocessing.windows, slicing.axis, slicing.input_px())
         window = SlidingWindow(self.network, plan, slicing, slices, self.compute, tta_transforms(plan, options.is_best))
-        region = None if options.is_sample else find_roi(window, self.heads, self.parents)
-        planes = window.every_slice(region or window.whole(range(slicing.count)), may_share=not options.is_best)
+        region = None if options.is_sample else find_roi_and_normalise(window, self.heads, self.parents)
+        planes = window.every_slice(region or window.whole(range(slicing.count)), may_skip_slices=not options.is_best)
         return postprocess(
             ((index, plane.cpu().numpy()) for index, plane in planes),
             Grid(shape, slicing.axis, None if scan.is_2d else scan.geometry.spacing_mm),

@@ -34,7 +34,7 @@ class ForwardPass:
 
 
 def forward_passes(experts: Sequence[Expert], candidates: Sequence[Expert]) -> list[ForwardPass]:
-    """Group `experts` into passes. A gated one always runs in that of the newest candidate that joined its gate."""
+    """Group the experts into passes. Experts that share a gate run together, on the backbone of the newest of them."""
     groups: dict[str, tuple[Expert, list[Expert]]] = {}
     for expert in experts:
         joined = [other for other in candidates if other.recipe.gate and expert.name in other.stacks_on]

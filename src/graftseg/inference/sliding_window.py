@@ -6,6 +6,8 @@ The window slides in two ways:
   slabs. It then smooths and interpolates the probabilities across slices.
 - Within a slice, in `tiling.py`. `tiled_logits` cuts a large slice into overlapping tiles.
 
+Overlaps are cropped, not blended with Gaussian weights.
+
 Between the two, `test_time_augmentation.py` mirrors, zooms and shifts each batch. `roi.py` limits where both slide.
 """
 
@@ -53,10 +55,10 @@ class SlidingWindow:
         """Return regions that cover the whole of these slices."""
         return dict.fromkeys(indices, tuple(slice(0, side) for side in self.slices.shape[2:]))
 
-    def every_slice(self, regions: Regions, may_share: bool = False) -> Iterator[Plane]:
+    def every_slice(self, regions: Regions, may_skip_slices: bool = False) -> Iterator[Plane]:
         """Yield the probabilities of each slice from the first region to the last, smoothed as the plan says.
 
-        With `may_share`, the backbone runs on only every second slice, where slices lie close enough.
+        With `may_skip_slices`, the backbone runs on only every second slice, where slices lie close enough.
         """
         inference, gap_mm, indices = self.plan.inference, self.slicing.gap_mm, range(min(regions), max(regions) + 1)
         if self.plan.preprocessing.slab:
@@ -64,17 +66,17 @@ class SlidingWindow:
         else:
             step = max(int(inference.step_mm / gap_mm), 1)
             sampled, pitch_mm = {index: regions[index] for index in (*indices[::step], indices[-1])}, step * gap_mm
-            planes = self.predict_slices(sampled, may_share and pitch_mm <= inference.sharing_mm)
+            planes = self.predict_slices(sampled, may_skip_slices and pitch_mm <= inference.sharing_mm)
         return interpolated(smoothed(planes, inference.smoothing_mm / pitch_mm), indices)
 
-    def predict_slices(self, regions: Regions, is_shared: bool = False) -> Iterator[Plane]:
+    def predict_slices(self, regions: Regions, skips_slices: bool = False) -> Iterator[Plane]:
         """Yield the network's probabilities for exactly these slices. They are 0 outside each slice's region."""
         height, width = self.slices.shape[2:]
         for (rows, columns), group in itertools.groupby(regions, regions.__getitem__):
             indices, border = list(group), (columns.start, width - columns.stop, rows.start, height - rows.stop)
             area = (rows.stop - rows.start) * (columns.stop - columns.start)
             network, step = self.network, max(1, _BATCH_PX[self.compute.device.type] // area)
-            if is_shared and isinstance(network, Segmenter):
+            if skips_slices and isinstance(network, Segmenter):
                 network, step = network.forward_shared, SHARED_SLICES
             for start in range(0, len(indices), step):
                 batch = indices[start : start + step]

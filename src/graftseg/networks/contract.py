@@ -7,9 +7,9 @@ its input is a slab, (batch, heads, slices, H, W). The plan, the sampler and the
 To add a network, subclass `Decoder` in one file of `decoders/`, and list it in `decoders.DECODERS`. A recipe then
 names it as `decoder.kind`, and tests/networks/test_contract.py tests every built-in recipe.
 
-To add a backbone that is a ViT or a Swin, name its checkpoint in a recipe. If its tensors have other names, add a
-`_Naming` in `backbones/checkpoints.py`. Another architecture needs a subclass of `Encoder` in `backbones/`, a reader
-in `checkpoints.fetch`, and a decoder that declares it as its `encoder`.
+To add a backbone that is a ViT or a Swin, set `backbone.name` in a recipe; a Swin needs `base = "swin-moe"`. If its
+tensors have other names, add a `_Naming` in `backbones/checkpoints.py`. Another architecture needs a subclass of
+`Encoder` in `backbones/`, a reader in `checkpoints.fetch`, and a decoder that declares it as its `encoder`.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,7 @@
-"""LoRA: a frozen linear layer with a low-rank update, and the functions that attach and merge such updates."""
+"""LoRA: a frozen linear layer with a low-rank update, and the functions that attach and merge such updates.
+
+The experts paper is Low-Rank Mixture-of-Experts for Continual Medical Image Segmentation; see CITATION.cff.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -51,7 +54,7 @@ def attach(network: nn.Module, rank: int) -> None:
 
 
 def set_earlier_updates(network: nn.Module, experts: Sequence[Mapping[str, Tensor]]) -> None:
-    """Give every layer the frozen updates that a gate can choose instead of its own. All have one rank."""
+    """Give every layer the frozen updates that a gate can choose instead of its own. All have the same rank."""
     for name, layer in layers(network):
         outputs, inputs = layer.weight.shape
         downs, ups = ([updates[f"{name}.{factor}"] for updates in experts] for factor in ("down", "up"))
@@ -75,7 +78,7 @@ def cast(network: nn.Module, dtype: torch.dtype) -> None:
         layer.weight, layer.bias = layer.weight.to(dtype), layer.bias.to(dtype)
 
 
-def merge_own(network: nn.Module) -> None:
+def merge_attached(network: nn.Module) -> None:
     """Merge the attached updates into the frozen weights and remove them, so that prediction costs nothing extra."""
     merge(network, network.state_dict())
     for _, layer in layers(network):

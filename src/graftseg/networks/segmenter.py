@@ -90,7 +90,7 @@ class Segmenter(nn.Module):
         """Load an expert's weights for prediction. Batch norms are folded, and LoRA is merged unless it is gated."""
         self.load(weights)
         if not self.gate:
-            lora.merge_own(self)
+            lora.merge_attached(self)
         self.eval().requires_grad_(False)
         for layer in [module for module in self.modules() if isinstance(module, ConvLayer)]:
             layer.fold()

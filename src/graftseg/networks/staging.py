@@ -33,7 +33,7 @@ def obtain_backbones(
     is_swin = bool(whole.architecture.stages)
     if is_swin != (decoder_of(recipe).encoder is SwinTransformer) or (is_swin and blocks) or router.architecture.stages:
         raise GraftsegError(
-            f"Recipe '{recipe.name}': the decoder 'unetr' goes with a Swin backbone, whole, and with a ViT as "
+            f"Recipe '{recipe.name}': the decoder 'unetr' needs a Swin backbone with `blocks` unset, and a ViT as "
             '[router.encoder]. Start from base = "swin-moe" for that, and from "default" for any other backbone.'
         )
     return whole.first(blocks), router

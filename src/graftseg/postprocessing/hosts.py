@@ -39,9 +39,10 @@ def hosts_in_scan(masks: StructureMasks, family: Sequence[Expert]) -> dict[str, 
 def without_lesions_of_absent_organs(
     segmentations: Mapping[str, Segmentation], parents: Mapping[str, str], hosts: Mapping[str, Sequence[str]]
 ) -> dict[str, Segmentation]:
-    """Erase each nested structure whose organs another expert segments, and finds nowhere in the scan.
+    """Erase a lesion if another expert segments its organs, and found none of them in the scan.
 
-    `segmentations` are one frame's, by structure. A lesion's expert may never have seen a scan without its organ.
+    `segmentations` are one frame's, by structure. An expert for a lesion may never have seen a scan without its
+    organ.
     """
     segmentations = dict(segmentations)
     for name in segmentations.keys() & parents.keys():

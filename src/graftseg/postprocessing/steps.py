@@ -1,4 +1,8 @@
-"""From one network's probabilities to its labels. `postprocess` lists the steps: add a new one there."""
+"""From one network's probabilities to its labels. `postprocess` lists the steps.
+
+To add a step, write it as a function on arrays and call it there. Its settings go in the plan's `Postprocessing`,
+and its description for ONNX users in `sharing/onnx/steps.py`. A step across experts goes in `Predictor.predict`.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from graftseg.evaluation.pairs import Prediction
 from graftseg.evaluation.scoring import LabelMatching, UnmatchedError, load_cases
 from graftseg.inference.predictor import Predictor
 from graftseg.inference.result import Result
-from graftseg.inference.routes import Route
+from graftseg.inference.router import Route
 from graftseg.metrics import DEFAULT_TOLERANCE_MM
 from graftseg.networks.cache import ModelCache
 from graftseg.rendering.slices import ScanSlices
@@ -21,7 +21,7 @@ from graftseg.report.feature_alignment import FeatureSampler, alignments, featur
 from graftseg.report.forgetting import StepScores, scores_by_step
 from graftseg.report.quality import estimate_quality
 from graftseg.report.viewer_slices import MaskPair, bytes_per_case, encode_slices
-from graftseg.routing.router import nearest_to_accept
+from graftseg.routing.matching import nearest_to_accept
 from graftseg.runtime.errors import DataError, as_data_error
 from graftseg.runtime.progress import Progress
 from graftseg.scans import Scan

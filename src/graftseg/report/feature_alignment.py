@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graftseg.config.preprocessing import Preprocessing
-from graftseg.inference.routes import Route
+from graftseg.inference.router import Route
 from graftseg.labels.maps import Mask
 from graftseg.labels.names import name_key
 from graftseg.networks.building import build_network

@@ -6,10 +6,10 @@ from dataclasses import replace
 from graftseg.datasets import Labels
 from graftseg.evaluation.scoring import LabelMatching
 from graftseg.inference.predictor import Predictor
-from graftseg.inference.routes import Route
+from graftseg.inference.router import Route
 from graftseg.metrics import Score, dice
 from graftseg.networks.cache import ModelCache
-from graftseg.routing.router import owners
+from graftseg.routing.matching import owners
 
 type StepScores = Sequence[Score] | None
 

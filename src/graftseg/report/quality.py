@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from graftseg.inference.predictor import Predictor
 from graftseg.inference.result import Result
-from graftseg.inference.routes import Route
+from graftseg.inference.router import Route
 from graftseg.labels.boxes import box_around
 from graftseg.labels.sizes import prior_spacing
 from graftseg.metrics import dice

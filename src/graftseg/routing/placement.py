@@ -12,7 +12,7 @@ from graftseg.labels.names import name_key
 from graftseg.networks.cache import ModelCache
 from graftseg.routing.calibration import Calibration
 from graftseg.routing.comparison import is_same_source
-from graftseg.routing.router import Match, nearest_to_accept, owners
+from graftseg.routing.matching import Match, nearest_to_accept, owners
 from graftseg.routing.supports import supports_of
 from graftseg.runtime.errors import GraftsegError
 from graftseg.store.folder import Snapshot
@@ -110,8 +110,8 @@ def place(
     if not replaces and taken[family] == len(matches) and shared == names:
         holder = owners(matches[0])[names[0]]
         raise GraftsegError(
-            f"Family '{family}' already takes these scans and has all their structures, so no mask would "
-            f"change. To hand them to a new expert, add --replaces {holder.name}."
+            f"Family '{family}' already segments all these structures on such scans, so no mask would change. "
+            f"To train further, add --replaces {holder.name}."
         )
     notes = [f"'{name}' joins family '{family}'."]
     if not relatives:
@@ -126,7 +126,7 @@ def place(
         is_accepted = _accepts_most(matches, {replaces.name})
         succeeds = may_succeed and is_same_source(calibration.supports(), supports_of(replaces, cache), is_accepted)
         notes.append(
-            f"These scans are like those of '{replaces.name}', so '{name}' succeeds it on all scans."
+            f"These scans are like those of '{replaces.name}', so '{name}' takes over from it on all scans."
             if succeeds
             else f"'{name}' takes over from '{replaces.name}' only on scans that are nearer to these than to its own."
         )

@@ -6,10 +6,10 @@ To add a field to a stored expert:
    field and will get the default, so choose the value under which they behave as before. A constraint has to hold
    for every value that a release may have stored, or that model no longer opens.
 2. Set it where `training/pipeline.py` builds the record. It is then stored, exported and shown by `info --json`.
-3. Raise `FORMAT` if the current one has been released. Earlier releases refuse unknown fields, and the number makes
+3. Increase `FORMAT` if the current one has been released. Earlier releases refuse unknown fields, and the number makes
    them ask for an upgrade. Add a small model in the new format to `tests/fixtures/`.
 4. If old records need another value than the default, add a step to `migrate_record` in `migration.py`, and a test.
-   No other code may ask for a record's format.
+   No other code may branch on a record's format.
 5. If the field names a file, add it to `Expert.own_files`, `sharing/importing.py` and `sharing/validation.py`. If it
    names a structure, rename it in `routing.placement.renamed_for_family`. If it names an expert, update it in
    `sharing/placement.py` and `sharing/lineage.py`.

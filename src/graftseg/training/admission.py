@@ -12,8 +12,8 @@ from graftseg.networks.backbones.checkpoints import is_cached
 from graftseg.networks.staging import obtain_backbones, whole_encoder
 from graftseg.planning.fingerprint import Fingerprint
 from graftseg.routing.calibration import Calibration
+from graftseg.routing.matching import Match, match_all
 from graftseg.routing.placement import Placement, place, stack_for
-from graftseg.routing.router import Match, match_all
 from graftseg.runtime.errors import GraftsegError
 from graftseg.scans import Scan
 from graftseg.store.records import Backbone, Expert
@@ -61,7 +61,7 @@ def admit(job: Job) -> Admission:
         calibration.add(case, scan, case.patient)
 
     fingerprints = fingerprint(job.served, job.request.budget, job.progress, route)
-    # An adapted expert joins its start's family only if that accepts some of the scans. Else they are a new kind.
+    # An adapted expert joins the family that it starts from only if that family accepts some of the scans.
     accepting = {match.expert.family for each in matches for match in each if match.accepts}
     joined = job.replaces or (start if start and start.family in accepting else None)
     placement = place(cache, job.name, job.structures, matches, calibration, job.extends, joined, bool(job.replaces))

@@ -12,7 +12,7 @@ import numpy as np
 
 from graftseg.config.budget import Allowance
 from graftseg.datasets import Case
-from graftseg.routing.router import Match
+from graftseg.routing.matching import Match
 from graftseg.scans import Scan
 from graftseg.store.records import Expert, Structure
 from graftseg.training.hierarchy import HierarchyBuilder

@@ -20,7 +20,7 @@ from graftseg.store.records import Expert
 from graftseg.store.writing import Writer
 from graftseg.training.cases import Cases, LabelledCases, shuffled
 from graftseg.training.checkpoint import Checkpoint
-from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.objectives.supervised import SupervisedObjective
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Request:
     settings: Mapping[str, object] = field(default_factory=dict)
     seed: int = 0
     force: bool = False
-    objective: Callable[..., Supervised] = Supervised
+    objective: Callable[..., SupervisedObjective] = SupervisedObjective
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
@@ -111,10 +111,23 @@ def open_job(request: Request, cache: ModelCache, writer: Writer, progress: Prog
     data = [*map(str, structures)], [cases.identity for cases in (labelled, unlabelled) if cases]
     options = request.budget, request.from_expert, request.extends, request.replaces, request.seed, overrides
     checkpoint = Checkpoint(name, (options, recipe, data), cache, progress)
-    experts = start, extends, replaces
-    cases = labelled, unlabelled, served
     return Job(
-        request, name, recipe, overrides, *experts, structures, *cases, budget, checkpoint, cache, writer, progress
+        request,
+        name,
+        recipe,
+        overrides,
+        start,
+        extends,
+        replaces,
+        structures,
+        labelled,
+        unlabelled,
+        served,
+        budget,
+        checkpoint,
+        cache,
+        writer,
+        progress,
     )
 
 

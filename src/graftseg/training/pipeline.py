@@ -1,4 +1,4 @@
-"""The one training pipeline. `learn` and `adapt` differ only in their cases and their objective."""
+"""The one training pipeline. `learn` and `adapt` share its stages, and differ in their cases and their `Method`."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack

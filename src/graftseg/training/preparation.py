@@ -24,12 +24,12 @@ from graftseg.transforms.synthetic_images import synthetic_examples
 
 @dataclass(frozen=True)
 class Prepared:
-    """The cached cases. `rejoining` lists the `held_out` cases that are trained on once they have been scored."""
+    """The cached cases. `joining_later` lists the `held_out` cases that are trained on once they have been scored."""
 
     cache: SliceCache
     training: list[Entry] = field(default_factory=list)
     held_out: dict[Case, Entry] = field(default_factory=dict)
-    rejoining: list[Entry] = field(default_factory=list)
+    joining_later: list[Entry] = field(default_factory=list)
     synthetic: list[Entry] = field(default_factory=list)
     measured: list[Measured] = field(default_factory=list)
 
@@ -95,7 +95,7 @@ def prepare(
         entry = cache.add(scan, labels)
         if case in cases.held_out:
             prepared.held_out[case] = entry
-            prepared.rejoining.extend([entry] if is_trained_on else [])
+            prepared.joining_later.extend([entry] if is_trained_on else [])
         else:
             prepared.training.append(entry)
             for _ in range(rounds if len(prepared.synthetic) < settings.synthetic_images else 0):

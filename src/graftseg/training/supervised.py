@@ -18,7 +18,7 @@ from graftseg.training.fitting import Fitted, TrainingConfig
 from graftseg.training.label_check import LabelCheck
 from graftseg.training.loop import fit
 from graftseg.training.method import Method, Validated
-from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.objectives.supervised import SupervisedObjective
 from graftseg.training.state import TrainingState
 from graftseg.training.validation import Validation
 from graftseg.transforms import augmentation
@@ -34,11 +34,13 @@ class SupervisedLearning(Method):
         job, config, prepared, settings = self.job, self.config, self.data.labelled, self.config.recipe.training
         assert prepared and job.labelled
         self._prepared = prepared
-        self._check = LabelCheck.of(prepared.cache, prepared.training + prepared.rejoining, settings.label_check)
+        self._check = LabelCheck.of(prepared.cache, prepared.training + prepared.joining_later, settings.label_check)
         # If the labels fail the check, the held-out score decides, so it must not be taken too soon.
         least_steps = 0 if self._check.has_passed else settings.label_check.least_steps
         entries = prepared.training + prepared.synthetic
-        run = SupervisedRun(config, entries, prepared.rejoining, least_steps, self.data.lesions, job.request.objective)
+        run = SupervisedRun(
+            config, entries, prepared.joining_later, least_steps, self.data.lesions, job.request.objective
+        )
         validation = Validation(job.labelled.dataset, prepared.held_out, config) if prepared.held_out else None
         with job.progress.task(f"Learning {job.name}") as update:
             return config.compute.processes.broadcast(run).train(prepared.cache, validation, update)
@@ -47,7 +49,7 @@ class SupervisedLearning(Method):
         prepared = self._prepared
         training = fitted.record(len(prepared.training), len(prepared.held_out))
         if training.scored_step:
-            training = training.replace(cases=training.cases + len(prepared.rejoining))
+            training = training.replace(cases=training.cases + len(prepared.joining_later))
         doubtful = self._check.doubtful(self.hierarchy.placement.names, training, self.job.request.force)
         return Validated(training, fitted.prototypes, self.data.parents, doubtful)
 
@@ -56,15 +58,15 @@ class SupervisedLearning(Method):
 class SupervisedRun:
     """Everything that a process needs besides the slice cache, so that only rank 0 reads the data and the model.
 
-    The `rejoining` cases are held out for at least `least_steps`. They are then scored, and trained on from there.
+    The `joining_later` cases are held out for at least `least_steps`. They are then scored, and trained on from there.
     """
 
     config: TrainingConfig
     entries: list[Entry]
-    rejoining: list[Entry]
+    joining_later: list[Entry]
     least_steps: int
     lesions: Sequence[Lesion]
-    objective: Callable[..., Supervised]
+    objective: Callable[..., SupervisedObjective]
 
     def train(self, cache: SliceCache, validation: Validation | None, update: Update) -> Fitted:
         """Train on this process's share of each batch. Only rank 0 has a `validation`, if any cases are held out."""
@@ -85,24 +87,24 @@ class SupervisedRun:
         network, average = config.trainable(), WeightAverage(settings.averaging_rate)
         objective = self.objective(network, config.recipe.objective, compute, batches(self.entries, plan), crops)
 
-        # Cases that rejoin are sampled twice as often. They rejoin the sooner, the larger their part of the data.
-        after_rejoining = batches(self.entries + 2 * self.rejoining, plan)
-        cases = sum(not entry.is_synthetic for entry in self.entries + self.rejoining)
-        rejoin_at = np.clip(1 - 4 * len(self.rejoining) / cases, *settings.rejoin_between)
+        # Cases that join are sampled twice as often. They join earlier if they are a larger share of the data.
+        after_joining = batches(self.entries + 2 * self.joining_later, plan)
+        cases = sum(not entry.is_synthetic for entry in self.entries + self.joining_later)
+        join_at = np.clip(1 - 4 * len(self.joining_later) / cases, *settings.join_between)
 
         def before_step(state: TrainingState) -> None:
-            if not self.rejoining or state.done < rejoin_at - settings.averaging_share:
+            if not self.joining_later or state.done < join_at - settings.averaging_share:
                 return
-            is_due = state.done >= rejoin_at and state.step >= self.least_steps
+            is_due = state.done >= join_at and state.step >= self.least_steps
             if validation and not state.scores:
                 # The learning rate is still high, so an average of the latest weights is nearer to the final ones.
                 average.update(network.own_weights())
                 state.scores = validation.score(average.weights, state.step, objective) if is_due else None
             if is_due:
-                objective.next_batch, objective.held_out = after_rejoining, ()
+                objective.next_batch, objective.held_out = after_joining, ()
 
         def reserve_s() -> float:
-            return _COMMIT_S + (validation.reserve_s(objective) if validation and not self.rejoining else 0)
+            return _COMMIT_S + (validation.reserve_s(objective) if validation and not self.joining_later else 0)
 
         fitted = fit(config, objective, reserve_s, update, before_step)
         if validation and not fitted.state.scores:

@@ -14,7 +14,7 @@ from graftseg.evaluation.pairs import NamedMap, Prediction, mask_pairs
 from graftseg.inference.segmenting import LoadedExpert
 from graftseg.metrics import dice
 from graftseg.training.fitting import TrainingConfig
-from graftseg.training.objectives.supervised import Supervised
+from graftseg.training.objectives.supervised import SupervisedObjective
 from graftseg.training.state import Scores
 from graftseg.transforms.slice_cache import Entry
 
@@ -29,12 +29,12 @@ class Validation:
     held_out: Mapping[Case, Entry]
     config: TrainingConfig
 
-    def reserve_s(self, objective: Supervised) -> float:
+    def reserve_s(self, objective: SupervisedObjective) -> float:
         """Return the time to keep back from training, to score the cases afterwards."""
         totals_s = np.cumsum([0, *self._costs_s(objective).values()])
         return float(totals_s[totals_s <= self._share_s].max())
 
-    def score(self, weights: Mapping[str, Tensor], step: int, objective: Supervised) -> Scores:
+    def score(self, weights: Mapping[str, Tensor], step: int, objective: SupervisedObjective) -> Scores:
         """Return each structure's mean Dice, over the scored cases that hold it."""
         if not objective.seconds_per_px:  # a run that has just resumed has not timed its network yet
             objective.validate()
@@ -64,7 +64,7 @@ class Validation:
     def _share_s(self) -> float:
         return self.config.budget.share_s(self.config.recipe.training.validation_share)
 
-    def _costs_s(self, objective: Supervised) -> dict[Case, float]:
+    def _costs_s(self, objective: SupervisedObjective) -> dict[Case, float]:
         """Estimate each case's time: the network's, and that of reading, postprocessing and scoring on its own grid."""
         plan, costs_s = self.config.plan, {}
         input_px_s = len(plan.inference.flips) * objective.seconds_per_px

@@ -1,4 +1,8 @@
-"""Affine, elastic and intensity augmentation. Sampling the parameters is separate from applying them."""
+"""Data augmentation: random affine transforms, elastic deformations and intensity changes.
+
+`sampling.py` samples each crop's parameters with the functions here, and `resampling.py` applies them. The plan's table
+`augmentation` has their strengths. See also `lesion_synthesis.py` and, for `adapt`, `domain_randomisation.py`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ from graftseg.transforms.randomness import RunGenerator
 WARP_REACH = 2.5
 """No point moves by more than this many times `warp_px`."""
 
-_TEST_GAMMA = 0.75  # part of the definition of the quality estimates that are stored
+_CONTRAST_CHECK_GAMMA = 0.75  # part of the definition of the quality estimates that are stored
 
 NONE = Augmentation(rotation_deg=0, zoom=0, mirror=False, intensity=0)
 
@@ -38,9 +42,9 @@ def random_warp(settings: Augmentation, rng: np.random.Generator) -> NDArray[np.
     return rng.standard_normal((2, 5, 5), np.float32) if is_warped else np.zeros((2, 5, 5), np.float32)
 
 
-def warps(knots: Tensor, settings: Augmentation, side_px: int) -> Tensor:
+def displacement_fields(control_points: Tensor, settings: Augmentation, side_px: int) -> Tensor:
     """Interpolate control points to displacement fields (crops, side, side, 2), in a crop's pixels."""
-    fields = F.interpolate(knots, (side_px, side_px), mode="bicubic", align_corners=True)
+    fields = F.interpolate(control_points, (side_px, side_px), mode="bicubic", align_corners=True)
     return fields.clamp_(-WARP_REACH, WARP_REACH).mul_(settings.warp_px).permute(0, 2, 3, 1)
 
 
@@ -67,7 +71,7 @@ def with_less_contrast(values: Tensor, darkest: Tensor) -> Tensor:
     The darkest value and 0 stay where they are. In CT, 0 is the structures' usual value, which no scanner moves.
     """
     span = (-darkest).clamp(min=1)
-    return darkest + span * ((values - darkest).clamp(min=0) / span) ** _TEST_GAMMA
+    return darkest + span * ((values - darkest).clamp(min=0) / span) ** _CONTRAST_CHECK_GAMMA
 
 
 def change_intensity(planes: Tensor, changes: Sequence[IntensityChange], rng: RunGenerator) -> Tensor:

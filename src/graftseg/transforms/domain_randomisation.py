@@ -85,8 +85,10 @@ def _random_convolution(values: Tensor, may_invert: bool, rng: RunGenerator) -> 
 def _random_blobs(values: Tensor, background: Tensor, darkest: float, rng: RunGenerator) -> Tensor:
     """Add uniform blobs to the background, for what only the target shows, such as lung, bone and filled bowel."""
     for _ in range(rng.integers(1, 4)):
-        knots = int(rng.choice([4, 6, 10, 18]))
-        blobs = ((_smooth_field(knots, values, rng) - rng.uniform(0.7, 1.6)) * 200 / knots).sigmoid() * background
+        control_points = int(rng.choice([4, 6, 10, 18]))
+        blobs = (
+            (_smooth_field(control_points, values, rng) - rng.uniform(0.7, 1.6)) * 200 / control_points
+        ).sigmoid() * background
         filling = (values - values.mean()) * rng.uniform(0, 0.7) + rng.uniform(-1, 2.6)
         values = values.lerp(torch.full_like(values, darkest) if rng.random() < 0.4 else filling, blobs)
     return values
@@ -103,5 +105,5 @@ def _blurred(planes: Tensor) -> Tensor:
     return F.avg_pool2d(planes, 3, 1, 1, count_include_pad=False)
 
 
-def _smooth_field(knots: int, like: Tensor, rng: RunGenerator) -> Tensor:
-    return F.interpolate(rng.noise(1, 1, knots, knots), like.shape[1:], mode="bicubic")[0]
+def _smooth_field(control_points: int, like: Tensor, rng: RunGenerator) -> Tensor:
+    return F.interpolate(rng.noise(1, 1, control_points, control_points), like.shape[1:], mode="bicubic")[0]

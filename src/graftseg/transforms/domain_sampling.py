@@ -83,7 +83,7 @@ class DomainSampler(Sampler):
             index = np.clip(index + round(rng.uniform(-0.8, 0.8) * length), 0, entry.slicing.count - 1)
         return entry, int(index), point
 
-    def _augment(self, entries: Sequence[Entry], batch: Batch) -> Batch:
+    def _extra_augmentation(self, entries: Sequence[Entry], batch: Batch) -> Batch:
         images = torch.stack(list(map(self._randomised, entries, batch.images, batch.targets, strict=True)))
         changes = [IntensityChange.sample(self._augmentation, self._channels, self.rng) for _ in entries]
         return replace(batch, images=change_intensity(images, changes, self.rng))

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from graftseg.config.plan import Plan
 from graftseg.networks.contract import STRIDE, patch_coordinates
-from graftseg.transforms.augmentation import IntensityChange, change_intensity, warps
+from graftseg.transforms.augmentation import IntensityChange, change_intensity, displacement_fields
 from graftseg.transforms.randomness import RunGenerator
 
 
@@ -31,12 +31,12 @@ class RawCrop:
     size: NDArray[np.intp]
     centre: NDArray[np.float64]
     affine: NDArray[np.float64]
-    knots: NDArray[np.float32]
+    control_points: NDArray[np.float32]
     intensity: IntensityChange
     organ_median: NDArray[np.float32]
 
 
-def resampled(
+def resample_and_augment(
     crops: Sequence[RawCrop], plan: Plan, padding_mode: str, device: torch.device, rng: RunGenerator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return images, patch coordinates, and labels (crops, structures + 1, predicted slices, H, W).
@@ -52,8 +52,10 @@ def resampled(
     start, size, centre = positions.split(1, 1)
     side, tokens = plan.crop_px, plan.crop_px // STRIDE
     offsets = patch_coordinates(side, side).to(device)[None] * side / 2
-    if any(crop.knots.any() for crop in crops):
-        offsets = offsets + warps(stacked([crop.knots for crop in crops]), plan.augmentation, side)
+    if any(crop.control_points.any() for crop in crops):
+        offsets = offsets + displacement_fields(
+            stacked([crop.control_points for crop in crops]), plan.augmentation, side
+        )
     points = offsets.flatten(1, 2) @ stacked([crop.affine.T for crop in crops]).float() + centre
     coordinates = (points * 2 / size - 1).view(-1, tokens, STRIDE, tokens, STRIDE, 2).mean((2, 4))
 

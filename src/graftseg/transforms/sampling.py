@@ -13,7 +13,7 @@ from graftseg.config.plan import Plan
 from graftseg.transforms.augmentation import WARP_REACH, IntensityChange, random_affine, random_warp
 from graftseg.transforms.lesion_synthesis import Lesion
 from graftseg.transforms.randomness import RunGenerator
-from graftseg.transforms.resampling import RawCrop, resampled
+from graftseg.transforms.resampling import RawCrop, resample_and_augment
 from graftseg.transforms.slice_cache import Entry, SliceCache
 
 
@@ -78,7 +78,7 @@ class Sampler:
             entry, index, point = self._pick()
             entries.append(entry)
             crops.append(self._cut(entry, index, point))
-        images, coordinates, labels = resampled(crops, plan, self._PADDING_MODE, self.device, self.rng)
+        images, coordinates, labels = resample_and_augment(crops, plan, self._PADDING_MODE, self.device, self.rng)
         for crop_images, crop_labels in zip(images, labels, strict=True):
             if plan.augmentation.synthetic_lesions and rng.random() < plan.augmentation.lesion_probability:
                 self.lesions[int(rng.integers(len(self.lesions)))].synthesise(crop_images, crop_labels, plan, rng)
@@ -86,7 +86,7 @@ class Sampler:
         is_annotated = torch.tensor([entry.annotated for entry in entries], device=self.device)[..., None, None, None]
         targets, known = labels[:, :-1], (1 - labels[:, -1:]) * is_annotated
         slices = slice(None) if plan.preprocessing.slab else 0
-        return self._augment(entries, Batch(images, coordinates, targets[:, :, slices], known[:, :, slices]))
+        return self._extra_augmentation(entries, Batch(images, coordinates, targets[:, :, slices], known[:, :, slices]))
 
     def _pick(self) -> tuple[Entry, int, NDArray[np.float64]]:
         """Pick a case, a slice and a point (x, y): in a synthetic image, on a structure, or anywhere."""
@@ -111,7 +111,7 @@ class Sampler:
         plan, rng, size = self.plan, self.rng, np.array(entry.size_px[::-1])
         affine = (size / entry.slicing.extent_px[::-1])[:, None] * random_affine(plan.augmentation, rng)
         centre = self._jittered(point, np.linalg.norm(affine, axis=1) * plan.crop_px, size)
-        knots = random_warp(plan.augmentation, rng)
+        control_points = random_warp(plan.augmentation, rng)
         intensity = IntensityChange.sample(plan.augmentation, plan.preprocessing.channels, rng)
 
         organ_median = np.zeros(plan.preprocessing.channels, np.float32)
@@ -127,7 +127,7 @@ class Sampler:
         is_unknown = table[:, list(entry.rejected)].any(1)
         is_unknown[-1] = True
         table = np.column_stack([table & ~is_unknown[:, None], is_unknown])
-        return RawCrop(planes, codes, table, start, size, centre, affine, knots, intensity, organ_median)
+        return RawCrop(planes, codes, table, start, size, centre, affine, control_points, intensity, organ_median)
 
     def _jittered(self, point: Any, span: Any, size: Any) -> Any:
         """Move the centre of a crop that is `span` long at random, but keep most of it between 0 and `size`.
@@ -139,6 +139,6 @@ class Sampler:
         moved = point + self.rng.uniform(-sampling.jitter, sampling.jitter, span.shape) * span
         return np.clip(moved, margin, size - margin)
 
-    def _augment(self, entries: Sequence[Entry], batch: Batch) -> Batch:
+    def _extra_augmentation(self, entries: Sequence[Entry], batch: Batch) -> Batch:
         """Return the batch. A subclass adds augmentation of its own here."""
         return batch

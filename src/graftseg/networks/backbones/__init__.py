@@ -1,1 +1,1 @@
-"""Pretrained backbones: their layers, and their checkpoints. `networks.contract` says how to add one."""
+"""Pretrained backbones: their layers, and their checkpoints. `../contract.py` says how to add one."""

@@ -35,7 +35,9 @@ class DomainAdaptation(Method):
         self._estimator = QualityEstimator(*target_scans, predictor, settings.quality)
 
         # The source's Dice says little about the target's, so only the user's own split holds cases out.
-        cached = (labelled.cache, [*labelled.training, *labelled.rejoining, *labelled.synthetic]) if labelled else None
+        cached = (
+            (labelled.cache, [*labelled.training, *labelled.joining_later, *labelled.synthetic]) if labelled else None
+        )
         # Domain randomisation removes a lesion's contrast, and without a source nothing else shows it.
         finds_lesions = not labelled and start and start.plan.augmentation.synthetic_lesions
         randomised = 0 if finds_lesions else settings.style
@@ -72,7 +74,7 @@ class DomainAdaptation(Method):
         adaptation = self._accept_or_refuse(report)
         if self.hierarchy.wants_more:
             self._compare_with_family(config.loaded(fitted.weights), settings.compared_cases)
-        training = fitted.record(len(labelled.training) + len(labelled.rejoining) if labelled else 0)
+        training = fitted.record(len(labelled.training) + len(labelled.joining_later) if labelled else 0)
         parents = self.hierarchy.parents((), self.data.parents)
         return Validated(training, report.prototypes, parents, adaptation=adaptation)
 

@@ -16,17 +16,17 @@ def segmentation_loss(
     """Return the weighted sum of the soft Dice loss and the cross-entropy.
 
     The tensors are (batch, structures, ...). `known` is 0 where a label is unknown, and may be broadcast.
-    Dice is per crop and structure, so a small lesion counts as much as a large one. A crop without the
-    structure has no overlap to gain: what is predicted there is charged to the crops that have it. The mean
+    Dice is per crop and structure, so a small lesion counts as much as a large one. A crop without the structure gets
+    no Dice term. Its false positives are shared among the denominators of the crops that have the structure. The mean
     of this loss over several `processes` is the loss of all their crops in one batch.
     """
-    shared, predicted, labelled = overlap_counts(logits.sigmoid() * known, targets * known)
+    intersection, predicted, labelled = overlap_counts(logits.sigmoid() * known, targets * known)
     present = labelled > 0
     sums = torch.stack([predicted * ~present, present]).sum(1)
     false_positives, crops_with = mean_over_processes(sums) * processes if processes > 1 else sums
-    charged = false_positives / crops_with.detach().clamp(min=1)
-    misses = 1 - (2 * shared + 1) / (predicted + charged + labelled + 1)
-    dice: Tensor = (misses * present).sum() * processes / crops_with.detach().sum().clamp(min=1)
+    extra_false_positives = false_positives / crops_with.detach().clamp(min=1)
+    dice_losses = 1 - (2 * intersection + 1) / (predicted + extra_false_positives + labelled + 1)
+    dice: Tensor = (dice_losses * present).sum() * processes / crops_with.detach().sum().clamp(min=1)
     structures = logits.shape[1]
     # The mean over many structures is too weak for each of them, and their sum would outweigh the Dice loss.
     scale = max(1.5 * math.sqrt(structures), 0.75 * structures)

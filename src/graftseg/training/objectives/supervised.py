@@ -13,7 +13,7 @@ from graftseg.transforms.sampling import Batch
 
 
 @dataclass
-class Supervised(Objective):
+class SupervisedObjective(Objective):
     """The segmentation loss on the batches that `next_batch` returns.
 
     `seconds_per_px` is the network's speed on the `held_out` crops. The time to score whole cases is estimated from it.

@@ -102,7 +102,7 @@ class _Steps:
         self.codes, self.unknown = np.zeros_like(prediction.outer), prediction.ambiguous.copy()
 
     def threshold(self, index: int) -> list[Component]:
-        """Threshold a structure at one half, or as much lower as an expected one needs for its least usual size."""
+        """Threshold at 0.5. If nearly every scan has the structure, lower that until it has a plausible size."""
         prediction, prior, floor = self.prediction, self.priors[index], self.settings.least_probability
         voxels, threshold = np.flatnonzero((prediction.outer == index + 1) & (prediction.probability >= floor)), 0.5
         if prior and prior.is_expected:
@@ -115,7 +115,7 @@ class _Steps:
         return find_candidates(self._thresholded(index), prediction, prior, self.settings)
 
     def measure_intensity(self, index: int, component: Component) -> bool:
-        """Measure an organ's intensity from the densest half of its values. Return whether it can be filtered by it."""
+        """Measure an organ's intensity from the narrowest range that holds half of it. Return whether that worked."""
         prediction, prior, settings = self.prediction, self.priors[index], self.settings
         own = component.mask & (prediction.inner[component.box] == 0)
         if not (prior and prior.is_organ and own.any()):

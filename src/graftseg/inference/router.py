@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graftseg.inference.orientation import AS_STORED, Reorientation, reoriented_samples
 from graftseg.networks.cache import ModelCache
 from graftseg.routing.features import ScanMetadata
-from graftseg.routing.router import Match, match_all, owners
+from graftseg.routing.matching import Match, match_all, owners
 from graftseg.runtime.errors import DataError
 from graftseg.scans import Scan
 from graftseg.store.records import Expert
