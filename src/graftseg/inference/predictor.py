@@ -123,7 +123,8 @@ class Predictor:
         needed = forward_passes(list({expert.name: expert for expert in owners.values()}.values()), present)
         # The first pass that has organs decides the orientation for all.
         needed.sort(key=lambda group: not organ_priors(group.experts[0].heads, parents))
-        orientation, by_expert = route.orientation, {}
+        orientation = route.orientation
+        by_expert: dict[str, list[Segmentation]] = {}
         for group in needed:
             loaded = group.load(route.owners, parents, self.cache)
             if group is needed[0]:
