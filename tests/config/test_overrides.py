@@ -149,3 +149,8 @@ def test_an_expert_that_accepts_nearly_everything_can_still_be_imported(moles, t
     model.learn(moles, name="mole", steps=1, settings={"distance_scale": 9})
     model.export("mole", tmp_path / "mole.graft")
     assert Model(tmp_path / "other", quiet=True).import_expert(tmp_path / "mole.graft").added == ("mole",)
+
+
+def test_no_case_is_held_out_if_the_settings_say_so(moles, tmp_path):
+    model = Model(tmp_path / "model", quiet=True)
+    assert model.learn(moles, name="mole", steps=1, settings={"most_held_out": 0}).training.held_out_cases == 0

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from graftseg.config.base import Frozen, Share, Weight, stored_as
 
@@ -28,6 +28,10 @@ class Augmentation(Frozen):
     """The share of crops that get the elastic deformation."""
     noise_probability: Share = 0.15
     """The share of crops that get Gaussian noise."""
+    lesion_least_radius_px: PositiveFloat = 1.7
+    """The least radius of a synthetic lesion."""
+    lesion_most_radius: Share = 0.33
+    """The greatest radius, as a share of the side of a square with the organ's area in the crop."""
     lesion_probability: Share = 0.15
     """The share of crops that get synthetic lesions. With many more, the network marks every faint spot."""
     lesion_inversion_probability: Share = 0.25

@@ -73,6 +73,10 @@ class Inference(Frozen):
     """With null, whole slices are segmented."""
     normalising_organ: str | None = None
     """This organ's median is subtracted from the scan, so that a lesion is compared with its own organ."""
+    padded_below: Share = 0.7
+    """A 2D image's blank border is cropped if its content fills less than this times the training images' share."""
+    padded_below_if_unknown: Share = 0.52
+    """Where that share is not known, the border is cropped if the content fills less than this share."""
     step_mm: NonNegativeFloat = 0.0
     """The network runs on slices at most this far apart. The slices between them are interpolated."""
     smoothing_mm: NonNegativeFloat = 0.0

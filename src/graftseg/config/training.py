@@ -8,6 +8,8 @@ from graftseg.config.base import Frozen, Share, Weight
 
 Percent = Annotated[float, Field(ge=0, le=100)]
 
+Side = Annotated[float, Field(gt=0, le=0.8)]
+
 
 class LossWeights(Frozen):
     """The weights of the two terms of the segmentation loss."""
@@ -72,6 +74,16 @@ class ReadingSettings(Frozen):
     """The most times that synthetic 2D images are made from one case."""
     second_lesion_share: Share = 0.6
     """How often a case also gives an image with a second lesion."""
+    negative_sides: tuple[Side, Side] = (0.12, 0.7)
+    """The least and the greatest side of a crop with no lesion, as shares of the image's."""
+    second_lesion_sides: tuple[Side, Side] = (0.1, 0.3)
+    """The same for a second lesion."""
+    second_lesion_margin: Share = 0.15
+    """The surroundings that are copied and blended in with a second lesion, as a share of its side."""
+    held_out_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The share of the patients who are held out for validation, unless the data has a split of its own."""
+    most_held_out: NonNegativeInt = 20
+    """The most patients who are held out. With 0, none are."""
     unlabelled_frames: PositiveInt = 3
     """The number of frames that are taken from an unlabelled time series."""
     unlabelled_step_px: Weight = 4.0

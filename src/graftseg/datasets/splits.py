@@ -12,8 +12,6 @@ from graftseg.datasets.patients import MIN_PATIENTS
 from graftseg.runtime.errors import DataError
 
 SPLITS_FILE = "splits_final.json"
-VALIDATION_SHARE = 0.1
-MAX_VALIDATION_PATIENTS = 20
 
 
 @dataclass(frozen=True)
@@ -27,12 +25,12 @@ def has_given_split(dataset: Dataset) -> bool:
     return (dataset.root / SPLITS_FILE).exists()
 
 
-def split(dataset: Dataset, seed: int = 0) -> Split:
-    """Return fold 0 of the set's splits_final.json, or else hold out all the cases of about a tenth of the patients."""
+def split(dataset: Dataset, seed: int = 0, share: float = 0.1, most_patients: int = 20) -> Split:
+    """Return fold 0 of the set's splits_final.json, or else hold out all the cases of this `share` of the patients."""
     if has_given_split(dataset):
         return _given_split(dataset, dataset.root / SPLITS_FILE)
     patients = {case.patient for case in dataset.cases}
-    count = min(max(round(VALIDATION_SHARE * len(patients)), 1), MAX_VALIDATION_PATIENTS)
+    count = min(max(round(share * len(patients)), 1), most_patients)
     # Ranking by a hash gives the same split in every release, and nearly the same when cases are added.
     ranked = sorted(patients, key=lambda patient: hashlib.sha256(ascii((seed, patient)).encode()).digest())
     held_out = set(ranked[:count] if len(patients) >= MIN_PATIENTS else ())

@@ -64,7 +64,7 @@ class Router:
 
     def _unpadded(self, route: Route) -> Route:
         """Route a 2D image without its padding, and take that route if it is nearer to an expert."""
-        if not (box := content_box(route.frames[0], None)):
+        if not (box := content_box(route.frames[0], None, route.nearest.expert.plan.inference)):
             return route
         inner = self._route([cropped(frame, box) for frame in route.frames])
         return min(route, replace(inner, frames=route.frames), key=Route.precedence)

@@ -57,7 +57,7 @@ class LoadedExpert:
     def segment(self, scan: Scan, options: InferenceOptions = DEFAULT_OPTIONS) -> Segmentation:
         """Preprocess the scan, find the region of interest, run the sliding window, and postprocess."""
         plan, shape = self.plan, scan.geometry.shape
-        if box := content_box(scan, plan.preprocessing.content_share):
+        if box := content_box(scan, plan.preprocessing.content_share, plan.inference):
             margins = [(side.start, length - side.stop) for side, length in zip(box, shape, strict=True)]
             return self.segment(cropped(scan, box), options).transformed(lambda values: np.pad(values, margins))
 

@@ -93,7 +93,7 @@ class LabelledCases(Cases):
         """Open, split and shuffle a data set. `names` name its structures by their value in the masks."""
         try:
             dataset = open_dataset(path, names, threads)
-            parts = split(dataset)
+            parts = split(dataset, share=settings.held_out_share, most_patients=settings.most_held_out)
         except DataError as error:  # the problems inside the files are listed along with these
             raise DataError(check(path, names, threads=threads).problems or error.problems) from error
         threads = min(threads, _READ_AHEAD)

@@ -79,7 +79,7 @@ def prepare(
     read: set[Case] = set()
 
     def add_synthetic(case: Case, scan: Scan, labels: EncodedLabels) -> None:
-        for image, codes in synthetic_examples(scan, labels, rng, rng.random() < settings.second_lesion_share):
+        for image, codes in synthetic_examples(scan, labels, rng, settings):
             prepared.synthetic.append(replace(cache.add(image, codes), is_synthetic=True))
             if calibration and not prepared.synthetic[-1].foreground:
                 calibration.add_part(image, case.patient)

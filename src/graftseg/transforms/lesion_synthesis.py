@@ -16,9 +16,6 @@ from torch.nn import functional as F
 
 from graftseg.config.plan import Plan
 
-_LEAST_RADIUS_PX = 1.7
-_MOST_RADIUS = 0.33  # of the side of a square with the organ's area in the crop
-
 
 @dataclass(frozen=True)
 class Lesion:
@@ -39,8 +36,8 @@ class Lesion:
         preprocessing = plan.preprocessing
         healthy = (labels[self.organ] - labels[self.nested].amax(0)).clamp(min=0)
         inside = (healthy[len(healthy) // 2] > 0.99).nonzero()
-        largest = _MOST_RADIUS * math.sqrt(len(inside))
-        if largest <= _LEAST_RADIUS_PX:
+        largest = plan.augmentation.lesion_most_radius * math.sqrt(len(inside))
+        if largest <= plan.augmentation.lesion_least_radius_px:
             return
         size = (len(preprocessing.context_mm), *healthy.shape[1:])
         z = torch.tensor(preprocessing.context_mm).to(healthy)[:, None, None] / (preprocessing.pixel_mm or 1)
@@ -48,7 +45,7 @@ class Lesion:
         bumps = 1 + 0.2 * _texture(size, 6, rng).to(healthy) + 0.15 * _texture(size, 14, rng).to(healthy)
         depths = []  # in pixels, below each blob's surface
         for row, column in inside[rng.integers(len(inside), size=1 + rng.binomial(2, 0.5)).tolist()].tolist():
-            radius = math.exp(rng.uniform(math.log(_LEAST_RADIUS_PX), math.log(largest)))
+            radius = math.exp(rng.uniform(math.log(plan.augmentation.lesion_least_radius_px), math.log(largest)))
             tall, wide = np.exp(rng.uniform(-0.25, 0.25, 2))
             across = z + rng.uniform(-0.6, 0.6) * radius
             depths.append(radius * bumps - (across**2 + ((y - row) / tall) ** 2 + ((x - column) / wide) ** 2).sqrt())

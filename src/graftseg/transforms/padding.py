@@ -3,17 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from graftseg.config.prediction import Inference
 from graftseg.labels.boxes import Box
 from graftseg.scans import Scan
 
 _COMPRESSION_NOISE = 0.04  # of the range of values
 _STRAIGHT = 0.4  # the content has straight sides if it fills this share of its bounding box's outline
-_MUCH_SMALLER = 0.7  # an image is padded if its content fills less than this times the usual share
-_MOSTLY_BLANK = 0.52  # or, where no usual share is known, less than this share
 _LEAST_SIDE_PX = 16
 
 
-def content_box(scan: Scan, usual_share: float | None) -> Box | None:
+def content_box(scan: Scan, usual_share: float | None, settings: Inference) -> Box | None:
     """Return the part of an image to segment, or None unless its content fills much less than in the training images.
 
     Where their `usual_share` is not known, a border counts as padding if it has straight inner edges, and takes
@@ -24,9 +23,9 @@ def content_box(scan: Scan, usual_share: float | None) -> Box | None:
         return None
     (start, stop, is_straight), shape = found, np.array(scan.geometry.shape[1:])
     share = (stop - start).prod() / shape.prod()
-    if share > (_MUCH_SMALLER * usual_share if usual_share else _MOSTLY_BLANK * is_straight):
+    if share > (settings.padded_below * usual_share if usual_share else settings.padded_below_if_unknown * is_straight):
         return None
-    if usual_share and not (is_straight and usual_share > _MUCH_SMALLER):
+    if usual_share and not (is_straight and usual_share > settings.padded_below):
         size = np.minimum((stop - start) / usual_share**0.5, shape).astype(int)
         start = ((start + stop - size) // 2).clip(0, shape - size)
         stop = start + size

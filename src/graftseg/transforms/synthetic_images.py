@@ -12,36 +12,37 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch.nn import functional as F
 
+from graftseg.config.training import ReadingSettings
 from graftseg.labels.boxes import Box, box_around
 from graftseg.scans import Scan
 from graftseg.transforms.label_codes import EncodedLabels
 from graftseg.transforms.preprocessing import cropped
 
-_CROP_SIDES = 0.12, 0.7  # the range of a negative crop's sides, as shares of the image's
-_COPY_SIDES = 0.1, 0.3  # the same for a copied lesion
-_SURROUNDINGS = 0.15  # of the lesion's side, copied along and blended in
 _TRIES = 40
 _LEAST_SIDE_PX = 12
 _BLANK = 0.04  # of the range of values
 
 
 def synthetic_examples(
-    scan: Scan, encoded: EncodedLabels, rng: np.random.Generator, with_copy: bool
+    scan: Scan, encoded: EncodedLabels, rng: np.random.Generator, settings: ReadingSettings
 ) -> Iterator[tuple[Scan, EncodedLabels]]:
-    """Yield a crop without any structure and, if `with_copy`, the image with a second lesion. Either may not fit."""
+    """Yield a crop without any structure and, at random, the image with a second lesion. Either may not fit."""
+    with_copy = rng.random() < settings.second_lesion_share
     if scan.is_2d and all(encoded.annotated):
-        if crop := _negative_crop(scan, encoded, rng):
+        if crop := _negative_crop(scan, encoded, rng, settings):
             yield crop, replace(encoded, codes=np.zeros(crop.geometry.shape, encoded.codes.dtype))
         # Among several structures, position may be what tells one from another.
-        if with_copy and len(encoded.annotated) == 1 and (pasted := _with_second_lesion(scan, encoded, rng)):
+        if with_copy and len(encoded.annotated) == 1 and (pasted := _with_second_lesion(scan, encoded, rng, settings)):
             yield pasted
 
 
-def _negative_crop(scan: Scan, encoded: EncodedLabels, rng: np.random.Generator) -> Scan | None:
+def _negative_crop(
+    scan: Scan, encoded: EncodedLabels, rng: np.random.Generator, settings: ReadingSettings
+) -> Scan | None:
     """Find a crop of background. It is later preprocessed as an image of its own, like a close-up of healthy tissue."""
     shape, low, high = np.array(scan.geometry.shape[1:]), scan.pixels.min(), scan.pixels.max()
     for _ in range(_TRIES):
-        size = (np.exp(rng.uniform(*np.log(_CROP_SIDES)) + rng.uniform(-0.2, 0.2, 2)) * shape).astype(int)
+        size = (np.exp(rng.uniform(*np.log(settings.negative_sides)) + rng.uniform(-0.2, 0.2, 2)) * shape).astype(int)
         box = slice(0, 1), *_random_box(size, shape, rng)
         if size.min() >= _LEAST_SIDE_PX and not encoded.codes[box].any():
             crop = cropped(scan, box)
@@ -51,20 +52,20 @@ def _negative_crop(scan: Scan, encoded: EncodedLabels, rng: np.random.Generator)
 
 
 def _with_second_lesion(
-    scan: Scan, encoded: EncodedLabels, rng: np.random.Generator
+    scan: Scan, encoded: EncodedLabels, rng: np.random.Generator, settings: ReadingSettings
 ) -> tuple[Scan, EncodedLabels] | None:
     """Blend a smaller copy of the lesion into the background, with the brightness of its new surroundings."""
     box = box_around(encoded.codes > 0)
     if box is None or (encoded.codes == len(encoded.table) - 1).any():
         return None
-    margin = round(_SURROUNDINGS * max(side.stop - side.start for side in box[1:]))
+    margin = round(settings.second_lesion_margin * max(side.stop - side.start for side in box[1:]))
     rows, columns = (slice(max(side.start - margin, 0), side.stop + margin) for side in box[1:])
     image, labels, shape = scan.pixels[:, 0], encoded.codes[0], np.array(scan.geometry.shape[1:])
     source = np.concatenate([image, labels[None] > 0])[:, rows, columns]
     blank = _BLANK * np.ptp(image) + image.min()
     for _ in range(_TRIES):
-        side_px = np.exp(rng.uniform(*np.log(_COPY_SIDES))) * min(shape)
-        scale = min(side_px / max(source.shape[1:]) * (1 + 2 * _SURROUNDINGS), 0.8)
+        side_px = np.exp(rng.uniform(*np.log(settings.second_lesion_sides))) * min(shape)
+        scale = min(side_px / max(source.shape[1:]) * (1 + 2 * settings.second_lesion_margin), 0.8)
         size = (scale * np.array(source.shape[1:])).astype(int)
         at = _random_box(size, shape, rng)
         if size.min() < _LEAST_SIDE_PX or labels[at].any() or (image[:, *at].max(0) <= blank).any():
