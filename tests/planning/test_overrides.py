@@ -34,7 +34,7 @@ def planned(tmp_path):
 
 def _inherited(processes=1, **settings):
     compute = Compute(torch.device("cpu"), torch.float32, 2, ProcessGroup(size=processes))
-    overrides = Overrides.for_training(settings, is_adapting=True)
+    overrides = Overrides.for_training(settings, has_labelled=True, has_unlabelled=True)
     return plan_from_expert(EARLIER, PlanningContext(Budget(None, 1, 0), compute, load_recipe("default"), overrides))
 
 

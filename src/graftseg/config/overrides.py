@@ -78,8 +78,12 @@ class Overrides:
             changed = record.model_validate(overlay(record.model_dump(by_alias=False), changes)) if changes else record
         except ValidationError as error:
             raise GraftsegError(f"--set: {describe_faults(error)}.") from error
-        if changes and isinstance(changed, Plan) and not changed.is_within_limits:
-            raise GraftsegError("--set: the limits are 1,024 input planes, and 1,000 mm between slices.")
+        if changes and isinstance(changed, Plan):
+            farthest_mm = max(map(abs, changed.preprocessing.context_mm))
+            if not changed.is_within_limits or ("preprocessing.pixel_mm" in self.values and farthest_mm > 1000):
+                raise GraftsegError(
+                    "No plan can be made with this --set: the limits are 1,024 planes, and 1,000 mm between slices."
+                )
         return changed
 
 

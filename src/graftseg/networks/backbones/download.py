@@ -12,9 +12,9 @@ from graftseg.runtime.errors import GraftsegError
 
 _DOWNLOAD = """
 import contextlib, sys, huggingface_hub.errors
-name, revision, *files = sys.argv[1:]
-for file in files:
-    with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
+name, revision, optional, *files = sys.argv[1:]
+for file in [*files[:-1], *optional.split(), files[-1]]:
+    with contextlib.suppress(*[huggingface_hub.errors.EntryNotFoundError] * (file not in files)):
         huggingface_hub.hf_hub_download(name, file, revision=revision)
 """
 
@@ -36,7 +36,7 @@ def folder_of(source: ModelSource, files: Sequence[str], optional: Sequence[str]
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # Only an environment variable turns the client's telemetry off, so the client gets a process of its own.
-    command = [sys.executable, "-P", "-c", _DOWNLOAD, source.name, source.revision, *optional, *files]
+    command = [sys.executable, "-P", "-c", _DOWNLOAD, source.name, source.revision, " ".join(optional), *files]
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_CACHE": HF_HUB_CACHE}
     ended = subprocess.run(command, env=environment, capture_output=True)
     if cached := cached_folder(source, files):
